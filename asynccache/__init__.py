@@ -5,14 +5,14 @@ from asynccache._api.cache import Cache
 from asynccache._api.function import CachedFunction
 from asynccache._api.redlock import Redlock
 from asynccache._api.templates import KeyTemplate, TagTemplate
-from asynccache._coordination.bloom import BloomFilter
-from asynccache._coordination.limiter import RateLimit, RateLimiter
-from asynccache._coordination.lock import Lock
-from asynccache._loading.inspection import EntryInfo
-from asynccache._loading.local import LocalTier
-from asynccache._loading.scope import keep_private
-from asynccache._pure.codec import Codec
-from asynccache._pure.errors import (
+from asynccache._bloom.filter import BloomFilter
+from asynccache._core.inspection import EntryInfo
+from asynccache._core.local import LocalTier
+from asynccache._core.scope import keep_private
+from asynccache._locks.lock import Lock
+from asynccache._locks.store import HeldLock
+from asynccache._ratelimit.limiter import RateLimit, RateLimiter
+from asynccache._support.errors import (
     CacheError,
     CacheUnavailable,
     LoadTimeout,
@@ -23,8 +23,8 @@ from asynccache._pure.errors import (
     Unserializable,
     UnstableKey,
 )
-from asynccache._pure.events import Check, Event, Stats, Status
-from asynccache._stores.protocols import HeldLock
+from asynccache._support.events import Check, Event, Stats, Status
+from asynccache._values.codec import Codec
 
 __all__ = [
     "BloomFilter",

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from asynccache._api.cache import Cache
-from asynccache._api.lifetime import Runtime
-from asynccache._loading.process import Settings
-from asynccache._pure import checks
-from asynccache._pure.checks import Duration
-from asynccache._pure.errors import CacheUnavailable
-from asynccache._pure.events import Observers
-from asynccache._stores.memory.backend import MemoryBackend
+from asynccache._api.lifetime import Lifetime
+from asynccache._core.process import Settings
+from asynccache._store.memory.backend import MemoryBackend
+from asynccache._support import checks
+from asynccache._support.checks import Duration
+from asynccache._support.errors import CacheUnavailable
+from asynccache._support.events import Observers
 
 __all__ = ["Sandbox", "fixture", "sandbox"]
 
@@ -31,17 +31,17 @@ class Sandbox:
         The event loop's clock is not moved, so timeouts and renewals still take real time.
         """
         self._ahead += checks.seconds("seconds", seconds, zero=True)
-        process = self.cache._runtime.process
+        process = self.cache._lifetime.process
         if due := process.pending.fall_due():
             process.courier.send(due)
         self._backend.table.wake_listeners()
 
     async def settle(self) -> None:
         """Wait for this loop's background refreshes and rebuilds, and for queued invalidations."""
-        runtime = self.cache._runtime
-        await runtime.engine().tasks.idle()
+        lifetime = self.cache._lifetime
+        await lifetime.engine().tasks.idle()
         if not self._backend.table.outage:
-            await asyncio.to_thread(runtime.process.courier.flush)
+            await asyncio.to_thread(lifetime.process.courier.flush)
 
     @contextmanager
     def outage(self) -> Iterator[None]:
@@ -58,16 +58,16 @@ class Sandbox:
         finally:
             backend.table.outage = None
             backend.breaker.probed(None)
-            self.cache._runtime.process.courier.flush()
+            self.cache._lifetime.process.courier.flush()
 
     @property
     def _backend(self) -> MemoryBackend:
-        backend = self.cache._runtime.process.backend
+        backend = self.cache._lifetime.process.backend
         assert isinstance(backend, MemoryBackend), "the sandbox has ended"
         return backend
 
-    def _runtime(self, target: object, settings: Settings, observers: Observers) -> Runtime:
-        return Runtime(None, settings, observers, lambda: time.monotonic() + self._ahead)
+    def _lifetime(self, target: object, settings: Settings, observers: Observers) -> Lifetime:
+        return Lifetime(None, settings, observers, lambda: time.monotonic() + self._ahead)
 
 
 @contextmanager
@@ -79,7 +79,7 @@ def sandbox(cache: Cache) -> Iterator[Sandbox]:
     if not isinstance(cache, Cache):
         raise TypeError(f"cache must be the application's Cache, not {type(cache).__name__}")
     controls, before = Sandbox(cache), vars(cache).copy()
-    cache._retire, cache._new_runtime = None, controls._runtime
+    cache._retire, cache._new_lifetime = None, controls._lifetime
     cache._observers.reset()
     try:
         cache.configure("memory://")

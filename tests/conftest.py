@@ -110,14 +110,14 @@ def cache(make_cache):
 
 async def audit(cache):
     """Close the cache, failing if a task, flight, waiter, lock or load slot was left behind."""
-    engine = cache._runtime.engine()
+    engine = cache._lifetime.engine()
     await engine.tasks.idle(timeout=5)
     leftovers = {
         "tasks": set(engine.tasks.running),
         "flights": dict(engine.loads.open),
         "waiters": dict(engine.loads.wakeups._watchers),
         "locks": set(engine.waiting.holds) | engine.waiting.lines.keys(),
-        "slots": sum(cache._runtime.process.shield.counts()),
+        "slots": sum(cache._lifetime.process.shield.counts()),
     }
     await cache.aclose()
     assert not any(leftovers.values()), leftovers

@@ -60,7 +60,7 @@ async def joined(cache, call):
 
 async def sleeping(cache):
     """Wait until a flight of this cache sleeps on another's lease, subscribed to news of it."""
-    engine = cache._runtime.engine()
+    engine = cache._lifetime.engine()
 
     def asleep():
         subscription = getattr(engine.store, "_subscription", None)
@@ -76,7 +76,7 @@ async def sleeping(cache):
 
 async def settled(cache):
     """Wait for the cache's background work."""
-    await cache._runtime.engine().tasks.idle(timeout=10)
+    await cache._lifetime.engine().tasks.idle(timeout=10)
 
 
 async def elsewhere(call):
@@ -129,7 +129,7 @@ def kinds(events, prefix=""):
 
 async def subscribed(cache):
     """Wait until the cache hears news, so that its local tier is not emptied under a test."""
-    store = cache._runtime.engine().store
+    store = cache._lifetime.engine().store
     await until(lambda: not hasattr(store, "_subscription") or store._subscription._up)
 
 

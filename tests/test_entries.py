@@ -10,8 +10,8 @@ from zoneinfo import ZoneInfo
 import pytest
 from pydantic import BaseModel
 
-from asynccache._pure.codec import Serializer
-from asynccache._pure.entry import Entry, Packed, pack_body, parse, with_deadline
+from asynccache._values.codec import Serializer
+from asynccache._values.entry import Entry, Packed, pack_body, parse, with_deadline
 from tests.helpers import Origin
 from tests.pure.samples import spelled
 

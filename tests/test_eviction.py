@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from asynccache._loading.eviction import BoundedMap
+from asynccache._core.eviction import BoundedMap
 
 
 @dataclass

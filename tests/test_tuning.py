@@ -8,15 +8,15 @@ import time
 import pytest
 
 from asynccache import LoadTimeout
-from asynccache._loading import courier
-from asynccache._runtime.alarms import GRAIN, Alarms
-from asynccache._runtime.singleflight import Flight
-from asynccache._runtime.tasks import Tasks
+from asynccache._core import courier
+from asynccache._support.singleflight import Flight
+from asynccache._support.tasks import Tasks
+from asynccache._support.timers import GRAIN, Alarms
 from tests.helpers import Origin, cached_row, copied, outcomes, soon, state, subscribed, until
 
 
-def link_of(cache):
-    return cache._runtime.engine().store._router._shard.link
+def pipeline_of(cache):
+    return cache._lifetime.engine().store.router._shard.pipeline
 
 
 # Alarms
@@ -69,12 +69,12 @@ async def test_callers_of_a_flight_keep_their_own_deadlines():
 async def test_a_finished_load_leaves_no_alarm(cache):
     row = cached_row(cache, Origin())
     assert await outcomes(row(id % 10) for id in range(100)) == [1] * 100
-    assert not cache._runtime.engine().tasks.alarms._bells
+    assert not cache._lifetime.engine().tasks.alarms._bells
 
 
 async def test_a_waiter_whose_time_is_up_does_not_take_over_the_load(make_cache, monkeypatch):
     # The waiters' shared alarm rings after the loader's. This widens the gap between the two.
-    monkeypatch.setattr("asynccache._runtime.singleflight.GRAIN", 0.5)
+    monkeypatch.setattr("asynccache._support.singleflight.GRAIN", 0.5)
     cache, origin = make_cache("memory://"), Origin()
     row = cached_row(cache, origin, detach=False, load_timeout=0.3)
     origin.hold(20)
@@ -108,7 +108,7 @@ async def test_the_end_of_a_crowd_is_woken_though_the_connection_has_gone(cache)
     miss = asyncio.ensure_future(cache.get("miss"))
     hits = [asyncio.ensure_future(cache.get("hit")) for _ in range(1000)]
     await miss
-    link_of(cache).move()
+    pipeline_of(cache).move()
     assert await outcomes(hits) == [1] * 1000
 
 
@@ -157,7 +157,7 @@ async def test_a_slow_look_at_the_clock_does_not_age_entries(proxy, make_cache):
     await cache.set("k", 1, ttl=60)
     began = time.monotonic()
     before = (await cache.inspect("k")).fresh_for
-    link_of(cache).server.require_sample(max_age=0)
+    pipeline_of(cache).server.require_sample(max_age=0)
     proxy.hold()
     read = asyncio.ensure_future(cache.get("k"))
     await proxy.until_held(b"TIME")
@@ -184,7 +184,7 @@ async def test_a_read_that_another_thread_overtakes_leaves_no_copy(make_cache, m
     cache = make_cache(local=True)
     await make_cache().set("k", "old", ttl=60)
     await subscribed(cache)
-    process = cache._runtime.process
+    process = cache._lifetime.process
     mark = process.copies.mark
 
     def overtaken():
@@ -213,7 +213,7 @@ async def test_a_second_outage_soon_after_a_first_is_probed_at_once(
         await until(lambda: is_down_after_a_read(cache))
         own_server.restart()
         await state(cache, "up")
-        await until(lambda: cache._runtime.process.courier._state._waiters)
+        await until(lambda: cache._lifetime.process.courier._state._waiters)
 
 
 async def is_down_after_a_read(cache):
@@ -226,7 +226,7 @@ async def test_loads_in_an_outage_do_not_crowd_out_the_orphaned_leases(tmp_path,
     await until(lambda: is_down_after_a_read(cache))
     row = cached_row(cache, Origin())
     assert await outcomes(map(row, range(20))) == [1] * 20
-    assert not cache._runtime.process.courier._chores
+    assert not cache._lifetime.process.courier._chores
 
 
 @pytest.mark.parametrize(
@@ -239,7 +239,7 @@ async def test_recent_invalidations_are_repeated_after_a_promotion(
     cache, other = make_cache(trust_replicas=trusted), make_cache()
     assert await cache.invalidate("recent")
     await other.set_many({"recent": 1, "untouched": 1}, ttl=60)
-    cache._runtime.process.on_new_primary(promoted)
+    cache._lifetime.process.on_new_primary(promoted)
     await until(lambda: not cache.status().queued_invalidations)
     assert await other.get("recent") == (None if replayed else 1)
     assert await other.get("untouched") == 1

@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 from asynccache._api.function import CachedFunction, Host
-from asynccache._loading.many import Many, Part
-from asynccache._loading.policy import Policy
-from asynccache._pure import checks
-from asynccache._pure.binding import Arguments, Keywords
-from asynccache._pure.keys import KeyScheme
-from asynccache._pure.names import entry_name
-from asynccache._runtime.tasks import paced
+from asynccache._core.many import Many, Part
+from asynccache._core.policy import Policy
+from asynccache._keys.binding import Arguments, Keywords
+from asynccache._keys.names import entry_name
+from asynccache._keys.scheme import KeyScheme
+from asynccache._support import checks
+from asynccache._support.tasks import paced
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -83,7 +83,7 @@ class CachedBatch(CachedFunction[P, R]):
             detach=False,
             snapshot=None,
         )
-        loads = self._host._runtime.engine().loads
+        loads = self._host._lifetime.engine().loads
         found = await method(Many(loads, per_call, parts, policy.detach))
         return cast(R, {id: found[name] for id, name in ids.items() if found[name] is not None})
 

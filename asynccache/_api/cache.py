@@ -25,26 +25,26 @@ from asynccache._api.batch import CachedBatch
 from asynccache._api.decorate import Recipe
 from asynccache._api.function import CachedFunction
 from asynccache._api.introspect import Identities
-from asynccache._api.lifetime import Runtime
+from asynccache._api.lifetime import Lifetime
 from asynccache._api.options import CacheOptions, Ttl
 from asynccache._api.templates import KeyTemplate
-from asynccache._coordination.bloom import BloomFilter, Source
-from asynccache._coordination.limiter import OnOutage, RateLimiter
-from asynccache._coordination.lock import Lock, Locksmith
-from asynccache._loading import scope
-from asynccache._loading.atomics import LARGEST
-from asynccache._loading.inspection import EntryInfo, inspect_entry
-from asynccache._loading.local import LocalTier
-from asynccache._loading.policy import Expiry, Policy
-from asynccache._loading.writer import Write
-from asynccache._pure import checks
-from asynccache._pure.checks import Duration
-from asynccache._pure.codec import ABSENT, CodecOption, serializer_for
-from asynccache._pure.errors import Misconfigured
-from asynccache._pure.events import Check, Event, Meter, Observers, Stats, Status
-from asynccache._pure.names import EVERYTHING, entry_name
-from asynccache._runtime.tasks import in_groups
-from asynccache._stores.protocols import HeldLock
+from asynccache._bloom.filter import BloomFilter, Source
+from asynccache._core import scope
+from asynccache._core.atomics import LARGEST
+from asynccache._core.inspection import EntryInfo, inspect_entry
+from asynccache._core.local import LocalTier
+from asynccache._core.policy import Expiry, Policy
+from asynccache._core.writer import Write
+from asynccache._keys.names import EVERYTHING, entry_name
+from asynccache._locks.lock import Lock, Locksmith
+from asynccache._locks.store import HeldLock
+from asynccache._ratelimit.limiter import OnOutage, RateLimiter
+from asynccache._support import checks
+from asynccache._support.checks import Duration
+from asynccache._support.errors import Misconfigured
+from asynccache._support.events import Check, Event, Meter, Observers, Stats, Status
+from asynccache._support.tasks import in_groups
+from asynccache._values.codec import ABSENT, CodecOption, serializer_for
 
 Tag: TypeAlias = str | KeyTemplate
 """Where entries are invalidated by tag, a `KeyTemplate` is all those of functions with that key."""
@@ -92,7 +92,7 @@ class Cache:
         )
         self._observers = Observers()
         self._identities = Identities()
-        self._new_runtime: Callable[..., Runtime] = Runtime
+        self._new_lifetime: Callable[..., Lifetime] = Lifetime
         self._retire: Callable[[], object] | None = None
         if url is None:
             options.check_settings(self._options)
@@ -108,17 +108,17 @@ class Cache:
         """
         merged = self._options | changes
         settings = options.check_settings(merged)
-        runtime = self._new_runtime(
+        lifetime = self._new_lifetime(
             options.check_url(url, merged["redis_options"]), settings, self._observers
         )
         if self._retire:
             self._retire()
-        self._options, self._runtime = merged, runtime
-        self._retire = retire = weakref.finalize(self, runtime.retire)
+        self._options, self._lifetime = merged, lifetime
+        self._retire = retire = weakref.finalize(self, lifetime.retire)
         retire.atexit = False
 
     @functools.cached_property
-    def _runtime(self) -> Runtime:
+    def _lifetime(self) -> Lifetime:
         raise Misconfigured(
             'This Cache has no URL. Pass one to Cache(...) or cache.configure(...); "memory://" '
             "needs no server. If it comes from an environment variable, check that it is set."
@@ -131,10 +131,10 @@ class Cache:
         used again afterwards.
         """
         if self._retire:
-            await self._runtime.aclose()
+            await self._lifetime.aclose()
 
     async def __aenter__(self) -> Self:
-        self._runtime.engine()
+        self._lifetime.engine()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -268,8 +268,8 @@ class Cache:
             exists,
             fallback,
         )
-        entry, reader = entry_name(checks.text("key", key)), self._runtime.engine().reader
-        carried, copies = options.literal_tags(tags), self._runtime.copies
+        entry, reader = entry_name(checks.text("key", key)), self._lifetime.engine().reader
+        carried, copies = options.literal_tags(tags), self._lifetime.copies
         result: R = copies.serve(entry, carried, policy.serializer) if copies else ABSENT
         if result is ABSENT:
             result = await reader.get(policy, entry, carried, (), {})
@@ -300,7 +300,7 @@ class Cache:
         self, key: str, default: Any = None, *, type: Any = None, codec: CodecOption = None
     ) -> Any:
         """The fresh value under `key`, or `default` if there is none or Redis is unavailable."""
-        name, reader = entry_name(checks.text("key", key)), self._runtime.engine().reader
+        name, reader = entry_name(checks.text("key", key)), self._lifetime.engine().reader
         value = await reader.peek(name, serializer_for(type, codec), self._observers.meter("get"))
         return default if value is ABSENT else value
 
@@ -319,7 +319,7 @@ class Cache:
     ) -> dict[str, Any]:
         """The fresh values under `keys`. Keys that have none are left out."""
         wanted = checks.texts("keys", keys)
-        reader, meter = self._runtime.engine().reader, self._observers.meter("get")
+        reader, meter = self._lifetime.engine().reader, self._observers.meter("get")
         serializer = serializer_for(type, codec)
         values = await in_groups(lambda k: reader.peek(entry_name(k), serializer, meter), wanted)
         return {key: v for key, v in zip(wanted, values, strict=True) if v is not ABSENT}
@@ -364,7 +364,7 @@ class Cache:
             )
             for key, value in values.items()
         ]
-        writer = self._runtime.engine().writer
+        writer = self._lifetime.engine().writer
         return await writer.write(writes, carried, self._observers.meter("set"))
 
     # Invalidating
@@ -393,7 +393,7 @@ class Cache:
 
         `again_after` invalidates once more that much later, for replicas that lag.
         """
-        names, courier = options.keys_and_tags(keys, tags), self._runtime.process.courier
+        names, courier = options.keys_and_tags(keys, tags), self._lifetime.process.courier
         delay = None if again_after is None else checks.seconds("again_after", again_after)
         try:
             yield
@@ -406,7 +406,7 @@ class Cache:
         """Invalidate from synchronous code: at once in this process, and soon everywhere."""
         names = options.keys_and_tags(keys, tags)
         self._observers.emit(Event("invalidate"))
-        self._runtime.process.courier.send(names)
+        self._lifetime.process.courier.send(names)
 
     def invalidate_sync(self, *keys: str, tags: Iterable[Tag] = ()) -> None:
         """Invalidate from synchronous code, blocking until Redis confirms.
@@ -415,10 +415,10 @@ class Cache:
         """
         names = options.keys_and_tags(keys, tags)
         self._observers.emit(Event("invalidate"))
-        self._runtime.process.courier.confirm(names)
+        self._lifetime.process.courier.confirm(names)
 
     async def _invalidate(self, names: list[bytes]) -> bool:
-        writer = self._runtime.engine().writer
+        writer = self._lifetime.engine().writer
         self._observers.emit(Event("invalidate"))
         return await writer.invalidate(names)
 
@@ -429,7 +429,7 @@ class Cache:
         if checks.count("by", by, least=-LARGEST) > LARGEST:
             raise ValueError("by must be below 2**53")
         name, life = entry_name(checks.text("key", key)), checks.seconds("ttl", ttl)
-        return await self._runtime.engine().atomics.increment(name, int(by), life)
+        return await self._lifetime.engine().atomics.increment(name, int(by), life)
 
     async def add(
         self, key: str, value: Any, *, ttl: Duration, type: Any = None, codec: CodecOption = None
@@ -437,7 +437,7 @@ class Cache:
         """Store `value` only if the key has no fresh one. True if it was stored."""
         name, life = entry_name(checks.text("key", key)), checks.seconds("ttl", ttl)
         packed = serializer_for(type, codec).pack(value)
-        return await self._runtime.engine().atomics.add(name, packed, life)
+        return await self._lifetime.engine().atomics.add(name, packed, life)
 
     async def compare_and_set(
         self,
@@ -451,7 +451,7 @@ class Cache:
     ) -> bool:
         """Store `new` only if the key holds `expected`, where None also stands for nothing."""
         name, life = entry_name(checks.text("key", key)), checks.seconds("ttl", ttl)
-        serializer, atomics = serializer_for(type, codec), self._runtime.engine().atomics
+        serializer, atomics = serializer_for(type, codec), self._lifetime.engine().atomics
         return await atomics.compare_and_set(name, expected, serializer, serializer.pack(new), life)
 
     # Coordinating
@@ -478,7 +478,7 @@ class Cache:
 
     @functools.cached_property
     def _smith(self) -> Locksmith:
-        return Locksmith(lambda: self._runtime.engine().waiting, Meter("lock", self._observers))
+        return Locksmith(lambda: self._lifetime.engine().waiting, Meter("lock", self._observers))
 
     def rate_limiter(
         self,
@@ -497,7 +497,7 @@ class Cache:
         if on_outage not in ("local", "refuse", "raise"):
             raise ValueError(f"on_outage must be 'local', 'refuse' or 'raise', not {on_outage!r}")
         return RateLimiter(
-            lambda: (self._runtime.engine().store.buckets, self._runtime.own_buckets),
+            lambda: (self._lifetime.engine().buckets, self._lifetime.own_buckets),
             checks.text("name", name),
             *options.check_rate(rate, per, burst),
             on_outage,
@@ -514,7 +514,7 @@ class Cache:
         options.check_filter(capacity, error_rate)
         options.check_hooks(source=source)
         return BloomFilter(
-            lambda: self._runtime.engine(),
+            lambda: self._lifetime.engine(),
             lambda wait: self.lock(f"asynccache:rebuild:{name}", lease=10, wait=wait),
             checks.text("name", name),
             capacity,
@@ -530,20 +530,20 @@ class Cache:
 
     def status(self) -> Status:
         """Whether this process can reach Redis, and what it has queued. It does no I/O."""
-        return self._runtime.process.status()
+        return self._lifetime.process.status()
 
     async def inspect(self, key: str) -> EntryInfo:
         """What is stored under `key`, and who is loading it. The value is not decoded."""
         name = entry_name(checks.text("key", key))
-        return await inspect_entry(self._runtime.engine().loads, name)
+        return await inspect_entry(self._lifetime.engine().loads, name)
 
     async def held_locks(self) -> list[HeldLock]:
         """The namespace's locks that are held. It scans all keys, so it is not for hot paths."""
-        return await self._runtime.engine().store.locks.held()
+        return await self._lifetime.engine().waiting.locks.held()
 
     async def diagnose(self) -> list[Check]:
         """Check each primary's reachability, latency, version, permissions and eviction policy."""
-        return await self._runtime.engine().store.examine()
+        return await self._lifetime.engine().store.examine()
 
     def on_event(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Call `callback` with each `Event`, and return a function that stops that.

@@ -14,13 +14,13 @@ from asynccache._api.introspect import (
     innermost,
     return_annotation,
 )
-from asynccache._loading.policy import Expiry, Policy
-from asynccache._pure import checks
-from asynccache._pure.binding import Parameters
-from asynccache._pure.codec import Codec, Serializer, check_codec
-from asynccache._pure.events import Observers
-from asynccache._pure.identity import qualified_name
-from asynccache._pure.keys import KeyScheme
+from asynccache._core.policy import Expiry, Policy
+from asynccache._keys.binding import Parameters
+from asynccache._keys.identity import qualified_name
+from asynccache._keys.scheme import KeyScheme
+from asynccache._support import checks
+from asynccache._support.events import Observers
+from asynccache._values.codec import Codec, Serializer, check_codec
 
 
 @dataclass(frozen=True)

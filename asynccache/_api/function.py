@@ -7,14 +7,14 @@ from collections.abc import Callable, Coroutine, Sequence
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
-from asynccache._api.lifetime import Runtime
-from asynccache._loading.policy import Policy, Request
-from asynccache._loading.writer import Write
-from asynccache._pure.addresses import Addresses
-from asynccache._pure.binding import Arguments, Keywords
-from asynccache._pure.codec import ABSENT
-from asynccache._pure.keys import KeyScheme
-from asynccache._pure.names import entry_name
+from asynccache._api.lifetime import Lifetime
+from asynccache._core.policy import Policy, Request
+from asynccache._core.writer import Write
+from asynccache._keys.addresses import Addresses
+from asynccache._keys.binding import Arguments, Keywords
+from asynccache._keys.names import entry_name
+from asynccache._keys.scheme import KeyScheme
+from asynccache._values.codec import ABSENT
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -24,10 +24,10 @@ T = TypeVar("T")
 
 
 class Host(Protocol):
-    """The cache, whose runtime `configure` may replace."""
+    """The cache, whose lifetime `configure` may replace."""
 
     @property
-    def _runtime(self) -> Runtime: ...
+    def _lifetime(self) -> Lifetime: ...
 
 
 class CachedFunction(Generic[P, R]):
@@ -66,12 +66,12 @@ class CachedFunction(Generic[P, R]):
 
     async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         # Every hit pays for each call made here, so it counts a local one itself.
-        addresses, policy, runtime = self._addresses, self._policy, self._host._runtime
+        addresses, policy, lifetime = self._addresses, self._policy, self._host._lifetime
         handle_of = addresses.handle_of
         handle = handle_of(*args, **kwargs) if kwargs else handle_of(*args)
         name, tags = addresses.known.get(handle) or addresses.work_out(args, kwargs)
         result: R
-        if (copies := runtime.copies) is not None:
+        if (copies := lifetime.copies) is not None:
             result = copies.serve(name, tags, policy.serializer)
             if result is not ABSENT:
                 if policy.meter.callbacks:
@@ -79,7 +79,7 @@ class CachedFunction(Generic[P, R]):
                 else:
                     policy.meter.stats.local_hits += 1
                 return result
-        engine = runtime.engines.get(get_running_loop()) or runtime.engine()
+        engine = lifetime.engines.get(get_running_loop()) or lifetime.engine()
         result = await engine.reader.get(policy, name, tags, args, kwargs)
         return result
 
@@ -91,7 +91,7 @@ class CachedFunction(Generic[P, R]):
         """Load and store now, and return the result. Others read the old value meanwhile."""
         name, tags = self._addresses.work_out(args, kwargs)
         request = Request(self._policy, name, tags, args, kwargs)
-        result: R = await self._host._runtime.engine().reader.refresh(request)
+        result: R = await self._host._lifetime.engine().reader.refresh(request)
         return result
 
     def key(self, /, *args: Any, **kwargs: Any) -> str:
@@ -112,11 +112,11 @@ class CachedFunction(Generic[P, R]):
         values = self._values(args, kwargs, with_tags=True)
         name = entry_name(scheme.key(values))
         write = Write(name, policy.serializer.pack(value), policy.expiry.life_of(value))
-        writer = self._host._runtime.engine().writer
+        writer = self._host._lifetime.engine().writer
         return await writer.write([write], scheme.tags(values), policy.meter)
 
     async def _invalidate(self, names: list[bytes]) -> bool:
-        writer = self._host._runtime.engine().writer
+        writer = self._host._lifetime.engine().writer
         self._policy.meter.record("invalidate")
         return await writer.invalidate(names)
 

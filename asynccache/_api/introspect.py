@@ -11,9 +11,9 @@ from hashlib import blake2b
 from types import CodeType, FunctionType, MethodType, ModuleType, UnionType
 from typing import Any, NamedTuple, Self, get_args, get_origin
 
-from asynccache._pure.errors import UnstableKey
-from asynccache._pure.identity import NoIdentity, TooLarge, identify, qualified_name
-from asynccache._pure.shape import UNRESOLVED, resolve
+from asynccache._keys.identity import NoIdentity, TooLarge, identify, qualified_name
+from asynccache._support.errors import UnstableKey
+from asynccache._values.shape import UNRESOLVED, resolve
 
 _REMEMBERED = 4096
 """How many functions are checked for clashes. Closures made per request must not pile up."""

@@ -10,24 +10,29 @@ import weakref
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 
-from asynccache._coordination.waiting import Waiting
-from asynccache._loading.atomics import Atomics
-from asynccache._loading.load import Loads
-from asynccache._loading.process import Process, Settings
-from asynccache._loading.reader import Reader
-from asynccache._loading.writer import Writer
-from asynccache._pure.errors import CacheError
-from asynccache._pure.events import Observers, log
-from asynccache._pure.names import EVERYTHING
-from asynccache._runtime.tasks import Tasks
-from asynccache._runtime.tokens import Tokens
-from asynccache._stores.memory.backend import MemoryBackend
-from asynccache._stores.memory.buckets import MemoryBuckets
-from asynccache._stores.memory.table import Table
-from asynccache._stores.protocols import Backend
-from asynccache._stores.redis.backend import RedisBackend
-from asynccache._transport.breaker import Breakers
-from asynccache._transport.endpoint import Target
+from asynccache._bloom.memory import MemoryFilters
+from asynccache._bloom.redis import RedisFilters
+from asynccache._bloom.store import FilterStore
+from asynccache._core.atomics import Atomics
+from asynccache._core.load import Loads
+from asynccache._core.process import Process, Settings
+from asynccache._core.reader import Reader
+from asynccache._core.writer import Writer
+from asynccache._keys.names import EVERYTHING
+from asynccache._locks.waiting import Waiting
+from asynccache._ratelimit.memory import MemoryBuckets
+from asynccache._ratelimit.redis import RedisBuckets
+from asynccache._ratelimit.store import BucketStore
+from asynccache._redis.breaker import Breakers
+from asynccache._redis.endpoint import Target
+from asynccache._store.memory.backend import MemoryBackend, MemoryStore
+from asynccache._store.memory.table import Table
+from asynccache._store.protocols import Backend
+from asynccache._store.redis.backend import RedisBackend, RedisStore
+from asynccache._support.errors import CacheError
+from asynccache._support.events import Observers, log
+from asynccache._support.tasks import Tasks
+from asynccache._support.tokens import Tokens
 
 
 class Engine:
@@ -44,6 +49,12 @@ class Engine:
         self.writer = Writer(self.loads)
         self.atomics = Atomics(self.loads)
         self.waiting = Waiting(self.store, self.tasks, tokens, process.courier.retry)
+        self.buckets: BucketStore
+        self.filters: FilterStore
+        if isinstance(store := self.store, RedisStore):
+            self.buckets, self.filters = RedisBuckets(store.router), RedisFilters(store.router)
+        elif isinstance(store, MemoryStore):
+            self.buckets, self.filters = MemoryBuckets(store.table), MemoryFilters(store.table)
         if process.copies:
             self.store.listen()
         self._on_close = on_close
@@ -69,7 +80,7 @@ class Engine:
             await self._keeper.aclose()
 
 
-class Runtime:
+class Lifetime:
     """One configuration of a cache: its state in this process, and an engine for each loop."""
 
     def __init__(
@@ -84,7 +95,7 @@ class Runtime:
         self._observers = observers
         self._clock = clock
         self._start()
-        _runtimes.add(self)
+        _lifetimes.add(self)
 
     def _start(self) -> None:
         self.process = Process(self.settings, self._observers, self._backend, self._clock)
@@ -151,7 +162,7 @@ class Runtime:
             self.process.courier.send(owed, doubt=self.settings.redis_timeout)
 
 
-_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
+_lifetimes: weakref.WeakSet[Lifetime] = weakref.WeakSet()
 _closing: set[asyncio.Task[None]] = set()
 
 
@@ -161,15 +172,15 @@ def _close_soon(engine: Engine) -> None:
 
 
 def _after_fork() -> None:
-    for runtime in list(_runtimes):
-        runtime.restart_after_fork()
+    for lifetime in list(_lifetimes):
+        lifetime.restart_after_fork()
 
 
 @atexit.register
 def _deliver_before_exit() -> None:
-    for runtime in list(_runtimes):
+    for lifetime in list(_lifetimes):
         try:
-            runtime.flush()
+            lifetime.flush()
         except CacheError as error:
             log.error("Exiting with invalidations undelivered: %s", error)
 

@@ -8,17 +8,17 @@ from types import EllipsisType
 from typing import Any, TypeAlias, TypedDict
 
 from asynccache._api.templates import KeyTemplate, TagTemplate
-from asynccache._coordination.hold import Terms
-from asynccache._loading.atomics import LARGEST
-from asynccache._loading.local import LocalTier
-from asynccache._loading.policy import Expiry
-from asynccache._loading.process import Settings
-from asynccache._pure import checks
-from asynccache._pure.bloom import MAX_BYTES, first_layer, layer_size
-from asynccache._pure.checks import Duration
-from asynccache._pure.names import UNTAGGED, Tags, entry_name, function_tag, tag_name
-from asynccache._pure.template import Template
-from asynccache._transport.endpoint import Target, parse_target
+from asynccache._bloom.bitmap import MAX_BYTES, first_layer, layer_size
+from asynccache._core.atomics import LARGEST
+from asynccache._core.local import LocalTier
+from asynccache._core.policy import Expiry
+from asynccache._core.process import Settings
+from asynccache._keys.names import UNTAGGED, Tags, entry_name, function_tag, tag_name
+from asynccache._keys.template import Template
+from asynccache._locks.hold import Terms
+from asynccache._redis.endpoint import Target, parse_target
+from asynccache._support import checks
+from asynccache._support.checks import Duration
 
 Ttl: TypeAlias = Duration | Callable[[Any], Duration]
 

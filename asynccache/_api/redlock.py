@@ -6,11 +6,11 @@ from typing import Any, Self
 
 from asynccache._api import options
 from asynccache._api.cache import Cache
-from asynccache._coordination.lock import Lock, Locksmith
-from asynccache._coordination.majority import Majority
-from asynccache._pure import checks
-from asynccache._pure.checks import Duration
-from asynccache._pure.events import Event, Meter
+from asynccache._locks.lock import Lock, Locksmith
+from asynccache._locks.majority import Majority
+from asynccache._support import checks
+from asynccache._support.checks import Duration
+from asynccache._support.events import Event, Meter
 
 
 class Redlock:
@@ -84,5 +84,5 @@ class Redlock:
         await self.aclose()
 
     def _granter(self) -> Majority:
-        servers = [server._runtime.engine().waiting for server in self._servers]
+        servers = [server._lifetime.engine().waiting for server in self._servers]
         return Majority(servers, self._logged)

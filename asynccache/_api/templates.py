@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from asynccache._pure import checks
-from asynccache._pure.template import Template
+from asynccache._keys.template import Template
+from asynccache._support import checks
 
 
 class KeyTemplate:

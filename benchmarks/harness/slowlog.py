@@ -1,14 +1,12 @@
 """How long the library's scripts keep Redis busy, by the server's SLOWLOG."""
 
-import importlib
-import pkgutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import redis
 
-from asynccache._stores import redis as store
-from asynccache._transport.batch import Script
+from asynccache._redis.batch import Script
 from benchmarks.harness.options import Options
 from benchmarks.harness.report import Target
 from benchmarks.harness.site import Site
@@ -77,9 +75,9 @@ def timing_scripts(site: Site, options: Options) -> Iterator[ScriptTimes]:
 def _command_starts() -> dict[bytes, str]:
     """How a call of each script begins in the log, which cuts long arguments short."""
     starts = {}
-    for module in pkgutil.iter_modules(store.__path__):
-        for name, value in vars(importlib.import_module(f"{store.__name__}.{module.name}")).items():
+    for module in [module for module in sys.modules if module.startswith("asynccache._")]:
+        for name, value in vars(sys.modules[module]).items():
             if isinstance(value, Script):
-                starts[b"EVALSHA " + value.sha] = f"{module.name}.{name.strip('_').lower()}"
+                starts[b"EVALSHA " + value.sha] = f"{module.split('.')[1]}{name}".strip("_").lower()
                 starts[b"EVAL " + value.source[:100]] = "one that was sent whole"
     return starts

@@ -40,7 +40,7 @@ async def test_a_batch_and_a_single_call_wait_for_each_other(cache, origin):
     single, single_gate = await running(origin, row(1))
     batch, gate = await running(origin, rows([1, 2]))
     waiter = asyncio.ensure_future(row(2))
-    await until(lambda: len(cache._runtime.engine().loads.wakeups._watchers) == 2)
+    await until(lambda: len(cache._lifetime.engine().loads.wakeups._watchers) == 2)
     gate.set()
     assert await soon(waiter) == 1
     single_gate.set()
@@ -121,7 +121,7 @@ async def test_a_waiter_that_times_out_keeps_what_it_loaded_and_leaves(cache, or
     holder, gate = await running(origin, cached_row(cache, origin)(1))
     with pytest.raises(LoadTimeout):
         await cached_rows(cache, origin, load_timeout=0.3)([1, 2])
-    await until(lambda: not cache._runtime.engine().loads.wakeups._watchers)
+    await until(lambda: not cache._lifetime.engine().loads.wakeups._watchers)
     gate.set()
     await holder
     assert await cached_rows(cache, origin)([1, 2]) == {1: 1, 2: 1}
@@ -171,7 +171,7 @@ async def test_a_waiting_batch_holds_no_slot(make_cache, origin):
     rows = cached_rows(cache, origin)
     holder, gate = await running(origin, cached_row(cache, origin)(1))
     waiter = asyncio.ensure_future(rows([1]))
-    await until(lambda: cache._runtime.engine().loads.wakeups._watchers)
+    await until(lambda: cache._lifetime.engine().loads.wakeups._watchers)
     assert await soon(rows([2])) == {2: 1}
     gate.set()
     assert await outcomes([holder, waiter]) == [1, {1: 1}]
@@ -183,7 +183,7 @@ async def test_a_batch_counts_once_under_the_cap_and_queues_without_leases(make_
     first, gate = await running(origin, rows([1, 2]))
     queued = asyncio.ensure_future(rows([3, 4]))
     await until(lambda: cache.status().queued_loads == 1)
-    assert list(cache._runtime.engine().loads.open) == [b"v:{row:1}", b"v:{row:2}"]
+    assert list(cache._lifetime.engine().loads.open) == [b"v:{row:1}", b"v:{row:2}"]
     assert await rows([5, 6]) == {5: 0, 6: 0}
     joiner = await joined(cache, rows([2]))
     gate.set()

@@ -39,8 +39,8 @@ class Guard(NamedTuple):
         return source.replace(self.text, self.replacement)
 
 
-_LUA = "_stores/redis/lua/"
-_EPOCH = "_transport/server.py", "blake2b(self.run_id + earlier,", 'blake2b(b"",'
+_LUA = "_store/redis/lua/"
+_EPOCH = "_redis/server.py", "blake2b(self.run_id + earlier,", 'blake2b(b"",'
 
 GUARDS = {
     # Promise 1
@@ -54,19 +54,19 @@ GUARDS = {
         _LUA + "renew.lua", "KEYS[1], ARGV[2])", "KEYS[1], 8000)", "takeover", ("kill-client",), 8
     ),
     "server-clock": Guard(
-        "_transport/server.py", "int(clock[0]) + int(clock[1]) / 1e6", "time()",
+        "_redis/server.py", "int(clock[0]) + int(clock[1]) / 1e6", "time()",
         "second-load", ("shift-clock",), 4,
     ),
     # Promise 2
     "fill-token": Guard(_LUA + "fill.lua", "if holder ~= ARGV[1] then", "if false then", "stale"),
     "joiner-rule": Guard(
-        "_loading/load.py", "math.inf if confirmed else self._began or 0", "math.inf", "stale"
+        "_core/load.py", "math.inf if confirmed else self._began or 0", "math.inf", "stale"
     ),
     "tag-tokens": Guard(
         _LUA + "stamp.lua", "'1' .. ARGV[1] .. ARGV[3]", "'1' .. ARGV[1] .. 'constant'", "stale"
     ),
     "nested-skips-copies": Guard(
-        "_loading/scope.py", "def in_loader(self) -> bool:",
+        "_core/scope.py", "def in_loader(self) -> bool:",
         "def in_loader(self) -> bool:\n        return False", "stale", ("drop-subscriptions",), 4,
     ),
     "restart-epoch": Guard(*_EPOCH, "stale", ("restart",), 1),
@@ -74,7 +74,7 @@ GUARDS = {
     "cluster-epoch": Guard(*_EPOCH, "stale", ("restart",), 1, "cluster"),
     # Promise 5
     "own-seat": Guard(
-        "_runtime/singleflight.py", "= asyncio.Future(loop=",
+        "_support/singleflight.py", "= asyncio.Future(loop=",
         "= next(self.waiting(), None) or asyncio.Future(loop=", "error",
     ),
     "close-connections": Guard(
@@ -82,41 +82,41 @@ GUARDS = {
     ),
     # Promise 6
     "answer-without-redis": Guard(
-        "_loading/load.py", "shield.permit_unaided()", "raise", "error", ("cut-off",), 2
+        "_core/load.py", "shield.permit_unaided()", "raise", "error", ("cut-off",), 2
     ),
     "outage-cap": Guard(
-        "_loading/shield.py", "min(self._normal, self._outage_loads or least)", "self._normal",
+        "_core/shield.py", "min(self._normal, self._outage_loads or least)", "self._normal",
         "shield", ("cut-off",), 2,
     ),
     "probe": Guard(
-        "_loading/courier.py", "await store.probe()", "pass", "recovery", ("restart",), 1
+        "_core/courier.py", "await store.probe()", "pass", "recovery", ("restart",), 1
     ),
     "queued-invalidation": Guard(
-        "_loading/courier.py", "await store.entries.delete(", "{} and (",
+        "_core/courier.py", "await store.entries.delete(", "{} and (",
         "stale", ("cut-off",), 2,
     ),
     # Promise 7
     "max-staleness": Guard(
-        "_loading/local.py", "mark.time + self._max_staleness", "mark.time + 60",
+        "_core/local.py", "mark.time + self._max_staleness", "mark.time + 60",
         "stale", ("cut-off",), 2,
     ),
     "own-change": Guard(
-        "_loading/courier.py", "self._pending.add(names, doubt)\n        self._drop_copies(names)",
+        "_core/courier.py", "self._pending.add(names, doubt)\n        self._drop_copies(names)",
         "self._pending.add(names, doubt)", "stale", ("freeze-server",), 2,
     ),
     # Promise 8
     "exclusion": Guard(
-        _LUA + "lock_acquire.lua", "if mine then", "if true then", "two-holders"
+        "_locks/lua/lock_acquire.lua", "if mine then", "if true then", "two-holders"
     ),
     "lock-renewal": Guard(
-        _LUA + "lock_renew.lua", "redis.call('PEXPIRE', KEYS[1], ARGV[2])", "1", "two-holders"
+        "_locks/lua/lock_renew.lua", "redis.call('PEXPIRE', KEYS[1], ARGV[2])", "1", "two-holders"
     ),
     "loss-notice": Guard(
-        "_coordination/hold.py", "self.guards[0].reschedule(0)", "pass",
+        "_locks/hold.py", "self.guards[0].reschedule(0)", "pass",
         "not-told", ("cut-off",), 6,
     ),
     "token-from-clock": Guard(
-        _LUA + "lock_acquire.lua", "time[1] * 1000000 + time[2]", "0", "token", ("restart",), 1
+        "_locks/lua/lock_acquire.lua", "time[1] * 1000000 + time[2]", "0", "token", ("restart",), 1
     ),
 }  # fmt: skip
 

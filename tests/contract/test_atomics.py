@@ -163,7 +163,7 @@ async def test_compare_and_set_keeps_the_tags(cache):
 
 async def test_compare_and_set_does_not_carry_a_value_over_an_invalidation(cache, monkeypatch):
     await cache.set("k", 1, ttl=60, tags=["t"])
-    entries = cache._runtime.engine().store.entries
+    entries = cache._lifetime.engine().store.entries
     stamp = entries.stamp
 
     async def invalidate_first(*args):
@@ -199,7 +199,7 @@ async def test_a_later_call_does_not_join_the_load_that_it_revoked(make_cache, w
 
 async def test_incr_does_not_continue_an_entry_that_it_has_not_checked(cache, monkeypatch):
     await cache.set("k", 1, ttl=60, tags=["a"])
-    entries = cache._runtime.engine().store.entries
+    entries = cache._lifetime.engine().store.entries
 
     async def replace_first(*args):
         monkeypatch.undo()
@@ -246,7 +246,7 @@ async def test_it_reaches_local_tiers(make_cache, url, counter):
 @pytest.mark.parametrize("queued", [{"keys": ["k"]}, {"tags": ["t"]}], ids=["key", "tag"])
 async def test_a_queued_invalidation_goes_first(cache, queued):
     await cache.set("k", 41, ttl=60, tags=["t"])
-    courier = cache._runtime.process.courier
+    courier = cache._lifetime.process.courier
     wake, courier.wake = courier.wake, lambda: None
     cache.invalidate_soon(*queued.get("keys", ()), tags=queued.get("tags", ()))
     courier.wake = wake

@@ -186,7 +186,7 @@ async def test_only_one_rebuilds_from_the_source(cache):
 
 
 async def test_a_failing_source_is_logged_and_not_hammered(cache, caplog, monkeypatch):
-    monkeypatch.setattr("asynccache._coordination.bloom._LOOK_AGAIN_AFTER", 0)
+    monkeypatch.setattr("asynccache._bloom.filter._LOOK_AGAIN_AFTER", 0)
     table = Table([1])
     table.error = ConnectionError("secret")
     bloom = cache.bloom("ids", capacity=1000, source=table.ids)

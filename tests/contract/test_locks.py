@@ -223,7 +223,7 @@ async def test_a_bad_template_is_an_error(cache):
 
 
 async def test_a_lease_is_renewed_for_as_long_as_it_is_held(cache):
-    renewals = spy(cache._runtime.engine().waiting, "renew")
+    renewals = spy(cache._lifetime.engine().waiting, "renew")
     async with cache.lock("a", lease=0.9) as lock:
         await until(lambda: len(renewals) >= 4)
         assert await lock.owned()
@@ -307,7 +307,7 @@ async def test_a_lock_that_is_taken_again_after_a_loss_is_renewed(cache):
         async with lock:
             await remove(cache, "a")
             await soon(forever())
-    renewals = spy(cache._runtime.engine().waiting, "renew")
+    renewals = spy(cache._lifetime.engine().waiting, "renew")
     async with lock:
         await until(lambda: len(renewals) >= 2)
 
@@ -411,7 +411,7 @@ async def test_a_cancelled_waiter_passes_its_turn_on(cache, start, offered):
 
 async def test_a_cancellation_from_outside_is_not_turned_into_a_loss(cache):
     holder = await holding(cache.lock("a"))
-    (hold,) = cache._runtime.engine().waiting.holds
+    (hold,) = cache._lifetime.engine().waiting.holds
     hold.lose("the test says so")
     holder.cancel()
     await holder.ended()

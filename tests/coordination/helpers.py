@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from asynccache._pure.names import stored_name
+from asynccache._keys.names import stored_name
 from tests.contract.test_cancellation import by_anyio, by_asyncio
 from tests.helpers import until
 
@@ -63,13 +63,13 @@ async def queued(cache, waiters):
 
 async def listening(cache):
     """Subscribe ahead of time, since a new subscription has every waiter look again."""
-    engine = cache._runtime.engine()
+    engine = cache._lifetime.engine()
     engine.store.listen()
     await until(lambda: engine.waiting._subscribed)
 
 
 def locks_of(cache):
-    return cache._runtime.engine().store.locks
+    return cache._lifetime.engine().waiting.locks
 
 
 async def remove(cache, name):

@@ -79,7 +79,7 @@ async def test_an_atomic_operation_raises_in_an_outage_without_waiting(down, wri
     with pytest.raises(CacheUnavailable):
         await write(down)
     down.invalidate_soon("k")
-    process = down._runtime.process
+    process = down._lifetime.process
     flushes = spy(process.courier, "flush")
     with pytest.raises(CacheUnavailable):
         await write(down)
@@ -90,7 +90,7 @@ async def test_an_atomic_operation_raises_in_an_outage_without_waiting(down, wri
 async def test_an_increment_whose_reply_is_lost_is_not_repeated(make_cache, cache, proxy):
     unlucky = make_cache(proxy.url)
     await unlucky.incr("k", ttl=60)
-    entries = unlucky._runtime.engine().store.entries
+    entries = unlucky._lifetime.engine().store.entries
     increment = entries.increment
 
     def unanswered(*args):
@@ -116,7 +116,7 @@ async def test_an_increment_that_arrives_after_its_timeout_does_nothing(make_cac
     with Proxy(own_server.port) as proxy:
         cache, client = make_cache(proxy.url, redis_timeout=0.3), own_server.client()
         await cache.incr("k", ttl=60)
-        entries = cache._runtime.engine().store.entries
+        entries = cache._lifetime.engine().store.entries
         increment = entries.increment
 
         def held_up(*args):

@@ -44,7 +44,7 @@ async def test_with_redis_down_nothing_pretends(make_cache, own_server):
 
 async def test_a_full_redis_refuses_a_lock_but_renews_and_releases(make_cache, own_server):
     cache = make_cache(own_server.url)
-    renewals = spy(cache._runtime.engine().waiting, "renew")
+    renewals = spy(cache._lifetime.engine().waiting, "renew")
     async with cache.lock("a", lease=0.9) as lock:
         own_server.client().config_set("maxmemory", 1)
         with pytest.raises(CacheUnavailable, match="OOM"):
@@ -68,7 +68,7 @@ async def test_a_holder_that_is_cut_off_is_told_at_its_deadline(make_cache, cach
 async def test_a_renewal_that_fails_is_tried_again(make_cache, proxy):
     cache = make_cache(proxy.url)
     async with cache.lock("a", lease=1.8) as lock:
-        (hold,) = cache._runtime.engine().waiting.holds
+        (hold,) = cache._lifetime.engine().waiting.holds
         deadline = hold._deadline
         proxy.hold()
         await proxy.until_held(hold.grant.token)
@@ -192,7 +192,7 @@ async def test_closing_ends_holds_and_leaves_the_queue(make_cache, cache):
     async with cache.lock("a"):
         waiter = Holder(closing.lock("a"))
         await listening(closing)
-        await until(lambda: closing._runtime.engine().waiting.lines)
+        await until(lambda: closing._lifetime.engine().waiting.lines)
         await closing.aclose()
         assert [(held.name, held.waiters) for held in await cache.held_locks()] == [("a", 0)]
     with pytest.raises(CacheUnavailable, match="closed"):

@@ -135,7 +135,7 @@ async def test_with_three_gone_it_refuses_and_the_holder_is_told(make_redlock, s
 async def test_a_minority_is_undone_before_the_retry(redlock, servers, key):
     await take(redlock.lock("b"))
     occupy(servers[:3], key)
-    locks = redlock._granter()._servers[4].store.locks
+    locks = redlock._granter()._servers[4].locks
     grants, acquire = [], locks.acquire
 
     async def noting(*args, **kwargs):

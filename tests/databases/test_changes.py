@@ -156,7 +156,7 @@ async def test_a_new_template_also_covers_earlier_writes(db, cache, start):
 
 async def test_a_value_too_long_for_a_key_does_not_stop_the_worker(db, cache, start, monkeypatch):
     for module in ("identity", "template"):
-        monkeypatch.setattr(f"asynccache._pure.{module}.MAX_TEXT", 1000)
+        monkeypatch.setattr(f"asynccache._keys.{module}.MAX_TEXT", 1000)
     db("CREATE TABLE pages (path text)")
     db.keep_old_values("pages")
     worker = await start('[tables.pages]\nkeys = ["page:{path}"]\ntags = ["{path}"]')

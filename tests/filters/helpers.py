@@ -23,4 +23,4 @@ class Table(Origin):
 @pytest.fixture(autouse=True)
 def no_pause(monkeypatch):
     """Where this is imported, an automatic rebuild reads its source at once."""
-    monkeypatch.setattr("asynccache._coordination.bloom._LET_WRITERS_COMMIT", 0)
+    monkeypatch.setattr("asynccache._bloom.filter._LET_WRITERS_COMMIT", 0)

@@ -5,8 +5,8 @@ import struct
 
 import pytest
 
-from asynccache._pure.bloom import MAX_BYTES, Bitmap, first_layer, hash_of, layer_size
-from asynccache._pure.names import stored_name
+from asynccache._bloom.bitmap import MAX_BYTES, Bitmap, first_layer, hash_of, layer_size
+from asynccache._keys.names import stored_name
 
 MARK = 22
 
@@ -26,8 +26,8 @@ async def test_lua_and_python_agree_bit_for_bit(
     _, probes = shape = first_layer(capacity, error_rate)
     if layers_that_fit:
         limit = sum(layer_size(capacity << at, probes + at) for at in range(layers_that_fit))
-        monkeypatch.setattr("asynccache._pure.bloom.MAX_BYTES", limit)
-        monkeypatch.setattr("asynccache._stores.redis.filters.MAX_BYTES", limit)
+        monkeypatch.setattr("asynccache._bloom.bitmap.MAX_BYTES", limit)
+        monkeypatch.setattr("asynccache._bloom.redis.MAX_BYTES", limit)
     bloom, bitmap = cache.bloom("ids", capacity=capacity, error_rate=error_rate), Bitmap(*shape)
     await bloom.rebuild([])
     # Each item comes twice, so that a known one also meets each layer when it is just full.
@@ -45,7 +45,7 @@ async def test_lua_and_python_agree_bit_for_bit(
 async def test_they_agree_on_the_largest_hashes_in_a_filter_of_many_uploads(cache, raw, namespace):
     chance, name = random.Random(1), stored_name(b"b", "ids")
     hashes = [b"\xff" * 15, bytes(15), *(chance.randbytes(15) for _ in range(400))]
-    bitmap, filters = Bitmap(*first_layer(100_000, 1e-12)), cache._runtime.engine().store.filters
+    bitmap, filters = Bitmap(*first_layer(100_000, 1e-12)), cache._lifetime.engine().filters
     for digest in hashes[200:]:
         bitmap.add(digest)
     await filters.begin(name, bytes(16))

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from asynccache import CacheUnavailable
-from asynccache._stores.redis.filters import RedisFilters
+from asynccache._bloom.redis import RedisFilters
 from tests.filters.helpers import Table
 from tests.helpers import outcomes, settled, state, until
 

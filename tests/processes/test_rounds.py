@@ -21,7 +21,7 @@ async def test_only_holders_that_bring_nothing_use_up_its_patience(make_cache, h
     await missed.wait()
     await there.set("row:1", "an entry that appears, and is of no use", ttl=60)
     row, loads = cached_row(there, theirs), []
-    wakeups = here._runtime.engine().loads.wakeups
+    wakeups = here._lifetime.engine().loads.wakeups
     for _ in range(holders):
         loads.append(await running(theirs, row.refresh()))  # Each takes the lease from the last.
         go_on.set()

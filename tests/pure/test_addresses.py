@@ -10,11 +10,11 @@ from uuid import UUID
 
 import pytest
 
-from asynccache._pure import addresses as module
-from asynccache._pure.addresses import Addresses
-from asynccache._pure.binding import Parameters
-from asynccache._pure.keys import KeyScheme
-from asynccache._pure.names import entry_name
+from asynccache._keys import addresses as module
+from asynccache._keys.addresses import Addresses
+from asynccache._keys.binding import Parameters
+from asynccache._keys.names import entry_name
+from asynccache._keys.scheme import KeyScheme
 
 
 class Level(enum.IntEnum):

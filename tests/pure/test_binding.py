@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from asynccache._pure.binding import Parameters
+from asynccache._keys.binding import Parameters
 
 
 def everything(a, b=2, /, c=3, *rest, d, bind=5, **more):

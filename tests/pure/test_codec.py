@@ -24,8 +24,8 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 from typing_extensions import TypedDict
 
 from asynccache import Unserializable
-from asynccache._pure.codec import Serializer, check_codec
-from asynccache._pure.survey import MAX_DEPTH
+from asynccache._values.check import MAX_DEPTH
+from asynccache._values.codec import Serializer, check_codec
 from tests.pure.samples import Color, Level, spelled, typed
 
 T = TypeVar("T")

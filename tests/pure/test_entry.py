@@ -2,7 +2,7 @@
 
 import random
 
-from asynccache._pure.entry import Entry, Packed, pack_body, parse, with_deadline
+from asynccache._values.entry import Entry, Packed, pack_body, parse, with_deadline
 
 
 def test_any_entry_is_parsed_as_it_was_packed():

@@ -18,7 +18,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, PrivateAttr, RootModel, SecretStr
 
 from asynccache import UnstableKey
-from asynccache._pure.identity import MAX_DEPTH, MAX_ITEMS, MAX_TEXT, identify, identify_argument
+from asynccache._keys.identity import MAX_DEPTH, MAX_ITEMS, MAX_TEXT, identify, identify_argument
 from tests.pure.samples import Color, Level, Pair, Point, argument, spelled
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ PROGRAM = """
 import dataclasses, enum, random
 from typing import Literal
 from asynccache import Cache
-from asynccache._pure.shape import fingerprint
+from asynccache._values.shape import fingerprint
 from tests.pure.samples import argument, typed
 
 cache = Cache("memory://")

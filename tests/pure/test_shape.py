@@ -10,7 +10,7 @@ import pytest
 from pydantic import create_model
 from typing_extensions import TypeAliasType, TypedDict
 
-from asynccache._pure.shape import fingerprint
+from asynccache._values.shape import fingerprint
 
 RECORDS = {
     "dataclass": lambda fields: dataclasses.make_dataclass("It", fields.items()),

@@ -8,7 +8,7 @@ from uuid import UUID
 import pytest
 
 from asynccache import KeyTemplate, TagTemplate, UnstableKey
-from asynccache._pure.identity import MAX_TEXT
+from asynccache._keys.identity import MAX_TEXT
 from tests.pure.samples import Color, Level, tricky_text
 
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 import redis
 from redis.crc import key_slot
 
-from asynccache._pure.names import stored_name
-from asynccache._transport.partitions import hash_tags, partition_of
+from asynccache._keys.names import stored_name
+from asynccache._redis.partitions import hash_tags, partition_of
 from tests.support.servers import HOST, NoRedis
 from tests.support.topologies import SERVICE, command, in_sync, wait_for
 

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from asynccache import Misconfigured
-from asynccache._stores.redis.partitioned import PartitionedEntries
+from asynccache._store.redis.partitioned import PartitionedEntries
 from tests.helpers import Origin
 from tests.topologies.traffic import Table
 
@@ -70,7 +70,7 @@ async def test_a_nested_call_carries_no_old_value_across_a_sweep(make_cache, mon
             await read_all()
 
     monkeypatch.setattr(PartitionedEntries, "_delete_each", in_steps)
-    monkeypatch.setattr("asynccache._stores.redis.partitioned._CLOSED_FOR", 60)
+    monkeypatch.setattr("asynccache._store.redis.partitioned._CLOSED_FOR", 60)
     origin.version = 2
     assert await (sweeper.clear() if how == "clear" else chain(sweeper).invalidate_all())
     assert await read_all() == {2: len(ends)}

@@ -6,7 +6,7 @@ from asyncio import to_thread
 import pytest
 
 from asynccache import CacheUnavailable, LocalTier
-from asynccache._transport.cluster import ClusterRouter
+from asynccache._redis.cluster import ClusterRouter
 from tests.helpers import copied, delivered, state, subscribed, until
 from tests.support.topologies import command
 from tests.topologies.traffic import Table
@@ -106,7 +106,7 @@ async def test_a_silent_shard_does_not_hold_up_the_queue_for_the_others(rig, mak
     assert await cache.set(here, 1, ttl=60)
     rig.freeze(victim)
     try:
-        breaker = cache._runtime.process.breakers.shards[f"127.0.0.1:{victim.port}"]
+        breaker = cache._lifetime.process.breakers.shards[f"127.0.0.1:{victim.port}"]
         breaker.failed(CacheUnavailable("As if it had been silent for 30 s"))
         cache.invalidate_soon(here)
         await delivered(cache)

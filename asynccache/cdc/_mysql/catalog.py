@@ -85,7 +85,7 @@ def log_status(query: Query, mariadb: bool, version: tuple[int, ...]) -> Any:
     return query("SHOW BINARY LOG STATUS" if renamed else "SHOW MASTER STATUS")[0]
 
 
-class Survey:
+class SchemaCheck:
     """One look at the server."""
 
     def __init__(

@@ -12,7 +12,7 @@ from pymysqlreplication import row_event
 from pymysqlreplication.constants import NONE_SOURCE  # type: ignore[import-untyped]
 
 from asynccache.cdc._errors import PositionLost
-from asynccache.cdc._mysql.catalog import Survey, Watch
+from asynccache.cdc._mysql.catalog import SchemaCheck, Watch
 from asynccache.cdc._mysql.statements import affected
 from asynccache.cdc._rules import Changes
 from asynccache.cdc._source import Position
@@ -34,8 +34,10 @@ def offset_of(file: str, place: int) -> int:
 
 
 class Decoder:
-    def __init__(self, survey: Survey, file: str, place: int, expected: str | None) -> None:
-        self.survey = survey
+    def __init__(
+        self, schema_check: SchemaCheck, file: str, place: int, expected: str | None
+    ) -> None:
+        self.schema_check = schema_check
         self.offset = offset_of(file, place)
         self.resume: Position | None = None
         self._file = file
@@ -47,12 +49,12 @@ class Decoder:
         self._prepared: dict[str, Changes] = {}
 
     def __contains__(self, table: str) -> bool:
-        """The library's filter by table name, which follows the latest survey."""
+        """The library's filter by table name, which follows the latest check."""
         table = table.lower()
-        return any(table == name.lower() for _, name in self.survey.watches)
+        return any(table == name.lower() for _, name in self.schema_check.watches)
 
     def everything(self, reason: str) -> Changes:
-        return _whole(self.survey.watches.values(), reason)
+        return _whole(self.schema_check.watches.values(), reason)
 
     def feed(self, event: Any) -> Changes | None:
         kind = type(event)
@@ -114,15 +116,15 @@ class Decoder:
         self._stopped = False
         self.offset = max(self.offset, offset_of(self._file, event.packet.log_pos))
         self._between_transactions()
-        if crashed and not self.survey.durable:
+        if crashed and not self.schema_check.durable:
             return self.everything("the server crashed, and does not sync its logs at each commit")
         return Changes()
 
     def _changes(self, event: Any) -> Changes | None:
         if isinstance(event, row_event.RowsEvent):
             name = (event.schema, event.table)
-            name = (name[0].lower(), name[1].lower()) if self.survey.folds_case else name
-            if watch := self.survey.watches.get(name):
+            name = (name[0].lower(), name[1].lower()) if self.schema_check.folds_case else name
+            if watch := self.schema_check.watches.get(name):
                 return _rows(event, watch)
         elif isinstance(event, events.QueryEvent) and event.query != "BEGIN":
             return self._statement(event.query, event.schema.decode(errors="replace"))
@@ -137,7 +139,7 @@ class Decoder:
     def _statement(self, text: str, schema: str) -> Changes:
         if xa := _XA.fullmatch(text):
             return self._two_phase(xa[1].upper(), xa[2], one_phase=bool(xa[3]))
-        watches = self.survey.watches
+        watches = self.schema_check.watches
         reason = "a statement that is logged without rows, such as TRUNCATE or ALTER, affects it"
         return _whole((watches[name] for name in affected(text, schema, watches)), reason)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from asynccache.cdc._config import Config
 from asynccache.cdc._errors import NotReady, PositionLost
-from asynccache.cdc._mysql.catalog import Survey, log_status
+from asynccache.cdc._mysql.catalog import SchemaCheck, log_status
 from asynccache.cdc._mysql.connection import Connections, translated
 from asynccache.cdc._mysql.events import FILE_BITS, Decoder, offset_of
 from asynccache.cdc._mysql.stream import Stream
@@ -44,12 +44,12 @@ class MysqlSource:
 
     @translated()
     def inspect(self) -> Inspection:
-        self._survey = Survey(
+        self._schema_check = SchemaCheck(
             self._config, self._query, self._connections.schema, self._mariadb, self._version
         )
         if self._decoder:
-            self._decoder.survey = self._survey
-        return self._survey.inspection
+            self._decoder.schema_check = self._schema_check
+        return self._schema_check.inspection
 
     prepare = inspect
 
@@ -59,7 +59,7 @@ class MysqlSource:
 
     @translated()
     def start(self, position: Position | None) -> None:
-        if position and not self._survey.logging:
+        if position and not self._schema_check.logging:
             raise PositionLost("the binary log was turned off")
         if position:
             file, place = position.log.rpartition("/")[2], position.offset % 2**FILE_BITS
@@ -71,7 +71,7 @@ class MysqlSource:
         else:
             file, place = self._tip()
             self._wait_until_visible(offset_of(file, place))
-        self._decoder = Decoder(self._survey, file, place, position.log if position else None)
+        self._decoder = Decoder(self._schema_check, file, place, position.log if position else None)
         self._stream = Stream(self._connections, self._decoder, file, place)
 
     @translated()

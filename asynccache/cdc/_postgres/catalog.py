@@ -39,7 +39,7 @@ _SPELLS: dict[str, spellings.Spell] = {
 _WITH_GENERATED = "(publish_generated_columns = stored)"
 
 
-class Survey:
+class SchemaCheck:
     """One look at the catalogs."""
 
     def __init__(self, config: Config, query: Query) -> None:

@@ -13,7 +13,7 @@ from psycopg2 import errors, extensions, extras
 
 from asynccache.cdc._config import Config
 from asynccache.cdc._errors import ConfigError, DatabaseUnavailable, NotReady, PositionLost, log
-from asynccache.cdc._postgres.catalog import Survey
+from asynccache.cdc._postgres.catalog import SchemaCheck
 from asynccache.cdc._postgres.pgoutput import Decoder
 from asynccache.cdc._rules import Changes
 from asynccache.cdc._source import (
@@ -110,7 +110,7 @@ class PostgresSource:
 
     @_translated()
     def inspect(self) -> Inspection:
-        return Survey(self._config, self._query).inspection
+        return SchemaCheck(self._config, self._query).inspection
 
     @_translated()
     def lead(self) -> bool:
@@ -119,9 +119,9 @@ class PostgresSource:
 
     @_translated()
     def prepare(self) -> Inspection:
-        survey = Survey(self._config, self._query)
-        if statements := survey.tidy_up + survey.set_up:
-            if survey.publication is None:
+        schema_check = SchemaCheck(self._config, self._query)
+        if statements := schema_check.tidy_up + schema_check.set_up:
+            if schema_check.publication is None:
                 if self._selector:
                     raise PositionLost("the publication was dropped")
                 self._drop_slot()  # A slot cannot decode what is older than its publication.
@@ -129,13 +129,15 @@ class PostgresSource:
                 with suppress(errors.LockNotAvailable):
                     self._query(statement)
                     log.info("Ran %s", statement)
-            survey = Survey(self._config, self._query)
-            if survey.publication is None:
+            schema_check = SchemaCheck(self._config, self._query)
+            if schema_check.publication is None:
                 raise DatabaseUnavailable("A table is locked, so it cannot be published yet")
-            for statement in survey.set_up:
-                survey.inspection.problems.append(Problem("This waits for a lock:", statement))
-        self._decoder.watches = survey.watches
-        return survey.inspection
+            for statement in schema_check.set_up:
+                schema_check.inspection.problems.append(
+                    Problem("This waits for a lock:", statement)
+                )
+        self._decoder.watches = schema_check.watches
+        return schema_check.inspection
 
     @_translated()
     def start(self, position: Position | None) -> None:

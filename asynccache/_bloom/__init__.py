@@ -1,0 +1,1 @@
+"""Bloom filters that all processes share."""

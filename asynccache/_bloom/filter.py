@@ -1,0 +1,164 @@
+"""A Bloom filter that all processes share."""
+
+import asyncio
+import inspect
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import suppress
+from time import monotonic
+from typing import Protocol, TypeAlias
+from uuid import UUID
+
+from asynccache._bloom.bitmap import Bitmap, first_layer, hash_of
+from asynccache._bloom.store import FilterStore
+from asynccache._keys.names import stored_name
+from asynccache._locks.lock import Lock
+from asynccache._support import checks
+from asynccache._support.errors import CacheError, CacheUnavailable, LockTimeout, describe
+from asynccache._support.events import log
+from asynccache._support.tasks import Tasks
+
+Item: TypeAlias = str | int | bytes | UUID
+Items: TypeAlias = Iterable[Item] | AsyncIterable[Item]
+Source: TypeAlias = Callable[[], Items | Awaitable[Items]]
+
+_ITEMS_PER_TURN = 512
+_LOOK_AGAIN_AFTER = 1.0
+_RETRY_FAILED_SOURCE_AFTER = 30.0
+_LET_WRITERS_COMMIT = 2.0
+"""What lost the filter may have lost the latest additions too, of rows that are yet to commit."""
+
+
+class Site(Protocol):
+    """What the running loop has of the cache."""
+
+    @property
+    def filters(self) -> FilterStore: ...
+
+    @property
+    def tasks(self) -> Tasks: ...
+
+
+class BloomFilter:
+    """Made by `Cache.bloom`. It says "absent" only when it is sure, and "maybe" otherwise.
+
+    That includes all the time until its first rebuild has finished, and any time that Redis has
+    lost it or cannot be reached.
+    """
+
+    def __init__(
+        self,
+        site: Callable[[], Site],
+        lock: Callable[[float | None], Lock],
+        name: str,
+        capacity: int,
+        error_rate: float,
+        source: Source | None,
+    ) -> None:
+        """`lock` gives the lock on rebuilding, for a `wait`."""
+        self.name = name
+        self._site = site
+        self._lock = lock
+        self._stored = stored_name(b"b", name)
+        self._shape = first_layer(capacity, error_rate)
+        self._source = source
+        self._repair_at = 0.0
+
+    async def add(self, *items: Item) -> None:
+        """Raises `CacheUnavailable` unless Redis confirms. Then the items may read as absent."""
+        filters = self._site().filters
+        for hashes in [hashes async for hashes in _hashed(items)]:
+            await filters.add(self._stored, b"".join(hashes))
+
+    async def might_contain(self, item: Item) -> bool:
+        return (await self._contains([hash_of(item)]))[0]
+
+    async def might_contain_many(self, items: Iterable[Item]) -> list[bool]:
+        """An answer for each item, in order."""
+        answers = []
+        async for hashes in _hashed(checks.collection("items", items)):
+            answers += await self._contains(hashes)
+        return answers
+
+    async def rebuild(self, items: Items | None = None) -> None:
+        """Replace the contents in one step, with `items` or else what `source` gives.
+
+        What is added meanwhile, or in the minute before, is kept.
+        """
+        if items is None and self._source is None:
+            raise TypeError("rebuild needs items, since this filter has no source")
+        async with self._lock(None):
+            await self._build(items)
+
+    async def _contains(self, hashes: list[bytes]) -> list[bool]:
+        site = self._site()
+        try:
+            answers = await site.filters.contains(self._stored, b"".join(hashes))
+        except CacheUnavailable:
+            return [True] * len(hashes)
+        if answers is None and self._source and monotonic() >= self._repair_at:
+            self._repair_at = monotonic() + _LOOK_AGAIN_AFTER
+            site.tasks.spawn(self._repair())
+        return answers or [True] * len(hashes)
+
+    async def _repair(self) -> None:
+        building = False
+        try:
+            async with self._lock(0):
+                if await self._site().filters.contains(self._stored, hash_of(0)) is None:
+                    building = True
+                    await self._build(None, _LET_WRITERS_COMMIT)
+        except Exception as error:
+            if building or not isinstance(error, LockTimeout | CacheUnavailable):
+                self._repair_at = monotonic() + _RETRY_FAILED_SOURCE_AFTER
+                log.error("Rebuilding the filter %r failed: %s", self.name, describe(error))
+
+    async def _build(self, items: Items | None, pause: float = 0) -> None:
+        site, token = self._site(), os.urandom(16)
+        filters = site.filters
+        try:
+            await filters.begin(self._stored, token)  # First, or an addition could fall between.
+            await asyncio.sleep(pause)
+            if not await filters.install(self._stored, token, await self._bitmap_of(items)):
+                raise CacheUnavailable(
+                    "The rebuild was dropped: Redis restarted, failed over or evicted it, or it "
+                    "took over an hour. Run it again."
+                )
+        except (Exception, asyncio.CancelledError):
+            site.tasks.spawn(self._abandon(filters, token))
+            raise
+
+    async def _bitmap_of(self, items: Items | None) -> Bitmap:
+        if items is None and self._source:
+            given = self._source()
+            items = await given if inspect.isawaitable(given) else given
+        if isinstance(items, str | bytes) or not isinstance(items, Iterable | AsyncIterable):
+            raise TypeError(f"A filter is built from an iterable, not a {type(items).__name__}")
+        bitmap = Bitmap(*self._shape)
+        async for hashes in _hashed(items):
+            for digest in hashes:
+                bitmap.add(digest)
+        return bitmap
+
+    async def _abandon(self, filters: FilterStore, token: bytes) -> None:
+        """Or, while a source keeps failing, every addition would be kept for the next attempt."""
+        with suppress(CacheError):
+            await filters.abandon(self._stored, token)
+
+
+async def _hashed(items: Items) -> AsyncIterator[list[bytes]]:
+    """A few hundred at a time, letting other tasks run in between."""
+    hashes = []
+    async for item in items if isinstance(items, AsyncIterable) else _each(items):
+        hashes.append(hash_of(item))
+        if len(hashes) == _ITEMS_PER_TURN:
+            yield hashes
+            hashes = []
+            await asyncio.sleep(0)
+    if hashes:
+        yield hashes
+
+
+async def _each(items: Iterable[Item]) -> AsyncIterator[Item]:
+    for item in items:
+        yield item

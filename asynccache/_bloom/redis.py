@@ -1,0 +1,84 @@
+"""Bloom filters on Redis.
+
+A filter is one key, so it is either there, whole, or not at all. A rebuild is made in the client,
+uploaded beside it, and renamed over it. Each addition also goes into a journal, which the rebuild
+replays once its upload is complete; from then on, additions go into both filters.
+"""
+
+import struct
+from typing import Any
+
+from asynccache._bloom.bitmap import HASH_SIZE, MAX_BYTES, Bitmap, split
+from asynccache._keys.names import sibling
+from asynccache._redis.batch import Call, Script, Words
+from asynccache._redis.router import Router
+from asynccache._redis.server import Server
+from asynccache._store.redis.scripts import script
+
+
+def _constants(server: Server) -> Words:
+    return server.epoch, MAX_BYTES
+
+
+_CONTAINS = script(__name__, "filters", "filter_contains", preamble=_constants)
+_ADD = script(__name__, "filters", "filter_add", preamble=_constants, stores=True)
+_REBUILD = script(__name__, "filters", "filter_rebuild", preamble=_constants, stores=True)
+_ABANDON = script(__name__, "filters", "filter_rebuild", preamble=_constants)
+"""Also goes to a Redis that is full, perhaps of this very rebuild."""
+
+_SHAPE = struct.Struct(">BBdd")
+_ITEMS_PER_CALL = 32
+_CALLS_AT_ONCE = 8
+_UPLOAD_BYTES = 128 * 1024
+"""These keep each script, and the batch that other reads wait behind, short."""
+
+
+class RedisFilters:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def contains(self, name: bytes, hashes: bytes) -> list[bool] | None:
+        replies = await self._in_pieces(_CONTAINS, (name,), hashes)
+        return None if None in replies else [digit == 49 for digit in b"".join(replies)]
+
+    async def add(self, name: bytes, hashes: bytes) -> None:
+        await self._in_pieces(_ADD, _keys(name), hashes)
+
+    async def begin(self, name: bytes, token: bytes) -> None:
+        await self._step(name, token, b"begin")
+
+    async def install(self, name: bytes, token: bytes, bitmap: Bitmap) -> bool:
+        shape = _SHAPE.pack(bitmap.probes, len(bitmap.layers), bitmap.capacity, bitmap.count)
+        if not await self._step(name, token, b"create", sum(map(len, bitmap.layers)), shape):
+            return False
+        offset = 0
+        for layer in bitmap.layers:
+            for start in range(0, len(layer), _UPLOAD_BYTES):
+                piece = bytes(layer[start : start + _UPLOAD_BYTES])
+                if not await self._step(name, token, b"upload", offset + start, piece):
+                    return False
+            offset += len(layer)
+        if (journal := await self._step(name, token, b"open")) is None:
+            return False
+        step = _ITEMS_PER_CALL * HASH_SIZE
+        for start in range(0, journal, step):
+            if not await self._step(name, token, b"replay", start, step):
+                return False
+        return bool(await self._step(name, token, b"finish"))
+
+    async def abandon(self, name: bytes, token: bytes) -> None:
+        await self._router.run([Call(_ABANDON, _keys(name), (token, b"abandon"))])
+
+    async def _step(self, name: bytes, token: bytes, *args: bytes | int) -> Any:
+        return (await self._router.run([Call(_REBUILD, _keys(name), (token, *args))]))[0]
+
+    async def _in_pieces(self, script: Script, keys: tuple[bytes, ...], hashes: bytes) -> list[Any]:
+        replies = []
+        for group in split(hashes, _ITEMS_PER_CALL * _CALLS_AT_ONCE):
+            pieces = split(group, _ITEMS_PER_CALL)
+            replies += await self._router.run([Call(script, keys, (piece,)) for piece in pieces])
+        return replies
+
+
+def _keys(name: bytes) -> tuple[bytes, ...]:
+    return name, sibling(b"n", name), sibling(b"j", name)

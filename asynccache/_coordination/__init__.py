@@ -1,5 +1,0 @@
-"""Locks, rate limiters and Bloom filters.
-
-A `Lock` is what users hold. Each `Hold` of it comes from a granter: the queue of one store in
-`waiting.py`, or a majority of independent servers in `majority.py`.
-"""

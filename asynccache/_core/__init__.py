@@ -1,0 +1,1 @@
+"""Reading, loading, writing and invalidating entries. Start with `fetch.py`."""

@@ -1,0 +1,64 @@
+"""The name and tags of a call's entry, remembered for recent calls with simple arguments.
+
+Working them out takes longer than all the rest of a local hit.
+"""
+
+from collections.abc import Callable, Hashable
+from datetime import date
+from typing import Any, TypeAlias
+from uuid import UUID
+
+from asynccache._keys.binding import Arguments, Keywords
+from asynccache._keys.names import Tags, entry_name
+from asynccache._keys.scheme import KeyScheme
+
+Address: TypeAlias = tuple[bytes, Tags]
+
+_REMEMBERED = 4096
+_LONGEST_TEXT = 200
+
+_SIMPLE = frozenset({int, str, type(None), UUID, date})
+"""Values of exactly these types never change, and if they are equal they have the same key."""
+
+
+class Addresses:
+    """Look in `known` under `handle_of(*args, **kwargs)`, and if it is not there, `work_out`."""
+
+    def __init__(self, scheme: KeyScheme) -> None:
+        self._scheme = scheme
+        self.known: dict[Hashable, Address] = {}
+        self.handle_of: Callable[..., Hashable] = _no_handle
+        if scheme.inputs is not None:
+            parts = [
+                f"({name} if _type_({name}) in _simple_ else _other_({name}))"
+                for name in scheme.inputs
+            ]
+            scope = {"_type_": type, "_simple_": _SIMPLE, "_other_": _other}
+            if scope.keys().isdisjoint(scheme.parameters.names):
+                self.handle_of = scheme.parameters.compile(f"({', '.join(parts)})", scope)
+
+    def work_out(self, args: Arguments, kwargs: Keywords) -> Address:
+        scheme = self._scheme
+        values = scheme.values_of(*args, **kwargs)
+        address = entry_name(scheme.key(values)), scheme.fixed_tags or scheme.tags(values)
+        handle = self.handle_of(*args, **kwargs)
+        for part in handle if type(handle) is tuple else (handle,):
+            if part is _UNKNOWABLE or (type(part) is str and len(part) > _LONGEST_TEXT):
+                return address
+        if len(self.known) >= _REMEMBERED:
+            self.known.clear()
+        self.known[handle] = address
+        return address
+
+
+_UNKNOWABLE = object()
+_BOOLS = (object(), object())
+"""They stand in for False and True, which equal 0 and 1."""
+
+
+def _other(value: Any) -> Hashable:
+    return _BOOLS[value] if type(value) is bool else _UNKNOWABLE
+
+
+def _no_handle(*args: Any, **kwargs: Any) -> Hashable:
+    return _UNKNOWABLE

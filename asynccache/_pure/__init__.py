@@ -1,1 +1,0 @@
-"""Keys, values, the entry format, errors and events. No I/O."""

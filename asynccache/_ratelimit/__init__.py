@@ -1,0 +1,1 @@
+"""Rate limiters: a token bucket for each client."""

@@ -1,0 +1,344 @@
+"""One loop's connection to a primary, which batches whatever is asked in one turn of the loop."""
+
+import asyncio
+from asyncio import Future
+from collections import deque
+from collections.abc import Sequence
+from contextvars import Context
+from time import monotonic
+from typing import Any
+
+from asynccache._keys.names import Values
+from asynccache._redis.batch import MAX_BYTES, MAX_CALLS, Batch, Call, Read, Script, fail
+from asynccache._redis.breaker import Breaker, Health
+from asynccache._redis.connection import Connection, Locate, pack_command
+from asynccache._redis.faults import Full, Redirected, Refusal, from_refusal
+from asynccache._redis.server import Server
+from asynccache._redis.timeout import IoTimeout
+from asynccache._support.errors import CacheError, CacheUnavailable
+from asynccache._support.events import log
+
+_WINDOW = 4
+"""Batches in flight. Later ones wait here, and may still be joined."""
+
+_CROWD = 32
+"""A crowd that has missed is woken this many at a time at first. Its first caller starts a load,
+which takes a few turns of the loop, and those must not each last as long as the whole crowd.
+Later slices grow, since on a busy loop every turn is long."""
+
+_SAMPLE = pack_command((b"TIME",)) + pack_command((b"INFO",))
+
+
+class Pipeline:
+    """Batches reach Redis in order, each with its calls before its reads. Calls run at most once.
+
+    An operation that has been asked for is sent even if its caller is cancelled.
+    """
+
+    def __init__(
+        self, locate: Locate, timeout: float, breaker: Breaker | None, *, clustered: bool = False
+    ) -> None:
+        """A `clustered` pipeline passes redirections on, for its router to follow."""
+        self.loop = asyncio.get_running_loop()
+        self.server = Server(timeout)
+        self.address = ""
+        self.connections = 0
+        self._locate = locate
+        self._timeout = timeout
+        self._breaker = breaker
+        self._clustered = clustered
+        self._io_timeout = IoTimeout(self.loop, timeout, self._on_tick)
+        self._deadline = 0
+        """When the server will have been silent for too long, while it owes an answer."""
+        self._context = Context()
+        self._open: Batch | None = None
+        self._queued: deque[Batch] = deque()
+        self._sent: deque[Batch] = deque()
+        self._connection: Connection | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        self._greeting: Batch | None = None
+        """Until it is answered, nothing else is sent."""
+        self._loaded: set[Script] = set()
+        self._closed = False
+
+    def read(self, prefix: bytes, key: bytes, others: Values) -> asyncio.Future[Values]:
+        """Values for `key` and the keys of `others`, among others that have the same prefix."""
+        batch = self._open or self._begin()
+        read = batch.reads.get(prefix) or batch.reads.setdefault(prefix, Read())
+        future: asyncio.Future[Values] = Future(loop=self.loop)
+        read.readers.append(future)
+        if others is not read.last:  # Callers of one function mostly have the same tags.
+            read.keys |= others
+            read.last = others
+        if key not in read.keys:
+            read.keys[key] = None
+            batch.room -= 1
+            if not batch.room:
+                self._close_batch()
+        return future
+
+    def run(self, calls: Sequence[Call]) -> asyncio.Future[list[Any]]:
+        """The replies to a few calls, or the first error among them."""
+        breaker = self._breaker
+        full = breaker and breaker.health is Health.FULL
+        if breaker and full and any(call.script and call.script.stores for call in calls):
+            raise Full(breaker.cause)
+        batch = self._open or self._begin()
+        future: asyncio.Future[list[Any]] = asyncio.Future(loop=self.loop)
+        batch.add(calls)
+        batch.requests.append((future, calls))
+        if len(batch.calls) >= MAX_CALLS or batch.size >= MAX_BYTES:
+            self._close_batch()
+        return future
+
+    @property
+    def connected_to(self) -> str:
+        return self._connection.address if self._connection else ""
+
+    def move(self) -> None:
+        """Leave this server, and send what is still queued to wherever `locate` says now."""
+        self._hang_up()
+        while self._sent:
+            self._sent.popleft().fail(CacheUnavailable("Redis is changing its primary"))
+        self._flush()
+
+    def close(self) -> asyncio.Task[None] | None:
+        """Returns the attempt to connect that was cancelled, if there was one."""
+        self._closed = True
+        connecting = self._connecting
+        self._drop(CacheUnavailable("The connection to Redis was closed"))
+        return connecting
+
+    # Sending
+
+    def _begin(self) -> Batch:
+        if self._breaker and self._breaker.down:
+            raise CacheUnavailable(self._breaker.cause)
+        if self._closed:
+            raise CacheUnavailable("The cache was closed")
+        self._open = batch = Batch()
+        self._queued.append(batch)
+        self.loop.call_soon(self._flush, context=self._context)
+        return batch
+
+    def _close_batch(self) -> None:
+        self._open = None
+        if len(self._sent) < _WINDOW:
+            self._flush()
+
+    def _flush(self) -> None:
+        if not self._queued:
+            return
+        if self._connection and not (self._connection.is_open or self._sent or self._greeting):
+            self._hang_up()  # It was closed while idle, and its callback is yet to come.
+        if self._connection is None:
+            connection = self._connection = Connection(self._on_reply, self._on_lost)
+            greeting = self._greeting = Batch()
+            self._deadline = self._io_timeout.deadline()
+            self._connecting = self.loop.create_task(
+                self._connect(connection, greeting), context=Context()
+            )
+        while (
+            self._connection and not self._greeting and self._queued and len(self._sent) < _WINDOW
+        ):
+            batch = self._queued.popleft()
+            if batch is self._open:
+                self._open = None
+            if not self._sent:
+                self._deadline = self._io_timeout.deadline()
+            self._sent.append(batch)
+            self._connection.send(self._pack(batch))
+
+    def _pack(self, batch: Batch) -> bytes:
+        commands = [self._pack_call(call) for call in batch.calls]
+        for prefix, read in batch.reads.items():
+            commands.append(pack_command((b"MGET", *[prefix + key for key in read.keys])))
+        batch.expected = len(commands)
+        batch.sent_at = monotonic()
+        if self.server.wants_sample(batch.sent_at):
+            batch.sampling = True
+            batch.expected += 2
+            commands.insert(0, _SAMPLE)
+        return b"".join(commands)
+
+    def _pack_call(self, call: Call) -> bytes:
+        script, args = call.script, call.args
+        if script is None:
+            return pack_command(args)
+        if script.preamble:
+            args = script.preamble(self.server) + args
+        keys = [call.prefix + key for key in call.keys]
+        if script in self._loaded:
+            return pack_command((b"EVALSHA", script.sha, len(keys), *keys, *args))
+        self._loaded.add(script)
+        return pack_command((b"EVAL", script.source, len(keys), *keys, *args))
+
+    async def _connect(self, connection: Connection, greeting: Batch) -> None:
+        try:
+            endpoint = await self._locate()
+            self.address = endpoint.address
+            await connection.open(endpoint)
+        except CacheError as error:
+            if connection is self._connection:
+                self._fail(error)
+        except asyncio.CancelledError:
+            if (
+                connection is self._connection
+            ):  # The loop is ending, which says nothing about Redis.
+                self._connecting = None
+                self._drop(CacheUnavailable("The event loop is shutting down"))
+            raise
+        else:
+            if connection is not self._connection:
+                connection.close()
+                return
+            self.connections += 1
+            self.server.require_sample(max_age=0)
+            connection.send(self._pack(greeting))
+
+    # Receiving
+
+    def _on_reply(self, reply: Any) -> None:
+        if not (self._greeting or self._sent):
+            self._fail(CacheUnavailable(f"Redis at {self.address} spoke unasked"))
+            return
+        batch = self._greeting or self._sent[0]
+        batch.replies.append(reply)
+        if len(batch.replies) < batch.expected:
+            return
+        if batch.sampling and (error := self._learn(batch)):
+            self._fail(error)
+            return
+        if self._greeting:
+            self._greeting = None
+        else:
+            self._settle(self._sent.popleft())
+        if self._queued:
+            self._flush()
+
+    def _learn(self, batch: Batch) -> CacheError | None:
+        """Take in the replies to a sample. Returns why the server is of no use, if it is not."""
+        server = self.server
+        clock, info, *batch.replies = batch.replies
+        if type(clock) is Refusal:
+            return from_refusal(self.address, clock)
+        server.sampled(batch.sent_at, clock, info)
+        if server.is_replica:  # On a cluster, it redirects each command by itself.
+            error = CacheUnavailable(f"Redis at {self.address} is a read-only replica")
+            return None if self._clustered else error
+        if self._breaker:
+            self._breaker.met(server.epoch, server.promoted)
+            if not server.run_id and self._greeting and self.connections == 1:
+                log.warning(
+                    "Redis at %s does not answer INFO, so restarts and replicas go unnoticed. "
+                    "Allow the command, or call clear() after a restart or failover.",
+                    self.address,
+                )
+        return None
+
+    def _settle(self, batch: Batch) -> None:
+        replies = iter(batch.replies)
+        if batch.calls:
+            batch.calls = dict(zip(batch.calls, replies, strict=False))
+            self._answer_requests(batch)
+        for read, found in zip(batch.reads.values(), replies, strict=True):
+            if type(found) is Refusal:
+                error = self._refused(found)
+                for future in read.readers:
+                    fail(future, error)
+                continue
+            values = dict(zip(read.keys, found, strict=True))
+            crowd = len(read.readers) > len(found) + _CROWD and None in found
+            self._wake(read.readers, values, 0, _CROWD if crowd else len(read.readers))
+
+    def _wake(self, readers: list[Future[Values]], values: Values, start: int, step: int) -> None:
+        for future in readers[start : start + step]:
+            if not future.done():
+                future.set_result(values)
+        if start + step < len(readers):
+            start, step = start + step, max(step, start // 4)
+            self.loop.call_soon(self._wake, readers, values, start, step, context=self._context)
+
+    def _answer_requests(self, batch: Batch) -> None:
+        again = Batch()
+        errors: dict[Call, CacheError] = {}
+        for call, reply in batch.calls.items():
+            if type(reply) is not Refusal or (self._clustered and reply.redirects):
+                continue
+            if call.script and reply.text.startswith("NOSCRIPT"):
+                # Redis has forgotten the script, so the call did not run and is safe to repeat.
+                self._loaded.discard(call.script)
+                again.calls[call] = None
+            else:
+                errors[call] = self._refused(reply)
+        repeated = again.calls.keys()
+        replies = again.earlier = batch.earlier | batch.calls if batch.earlier else batch.calls
+        for future, calls in batch.requests:
+            if errors and (error := next(filter(None, map(errors.get, calls)), None)):
+                fail(future, error)
+            elif repeated and not repeated.isdisjoint(calls):
+                again.requests.append((future, calls))
+            elif not future.done():
+                future.set_result([replies[call] for call in calls])
+        if repeated:
+            self._queued.appendleft(again)
+
+    # Failing
+
+    def _refused(self, refusal: Refusal) -> CacheError:
+        if self._clustered and refusal.redirects:
+            return Redirected(refusal.text)
+        error = from_refusal(self.address, refusal)
+        if self._breaker:
+            self._breaker.failed(error)
+        if refusal.text.startswith("READONLY") and self._connection:
+            # A demoted primary keeps its connections; a new one may reach its successor.
+            self.loop.call_soon(self._drop, error, context=self._context)
+        return error
+
+    def _on_tick(self) -> bool:
+        if not (self._greeting or self._sent):
+            return False
+        if self._connection and self._connection.progressed():
+            self._deadline = max(self._deadline, self._io_timeout.deadline() - 1)
+        if self._io_timeout.now < self._deadline:
+            return True
+        where = f" at {self.address}" if self.address else ""
+        self._fail(CacheUnavailable(f"Redis{where} did not answer in {self._timeout:g} s"))
+        return False
+
+    def _on_lost(self, error: CacheError) -> None:
+        if self._greeting or any(batch.calls or batch.repeated for batch in self._sent):
+            self._fail(error)
+            return
+        # Servers and proxies close idle connections, and we may learn of it only by sending.
+        # Reads are safe to repeat, so they get one more try on a new one.
+        self._hang_up()
+        while self._sent:
+            batch = self._sent.pop()
+            batch.repeated, batch.sampling, batch.replies = True, False, []
+            self._queued.appendleft(batch)
+        self._flush()
+
+    def _fail(self, error: CacheError) -> None:
+        self._drop(error)
+        if self._breaker:
+            self._breaker.failed(error)
+
+    def _drop(self, error: CacheError) -> None:
+        self._hang_up()
+        batches = [*self._sent, *self._queued]
+        self._sent.clear()
+        self._queued.clear()
+        self._open = None
+        for batch in batches:
+            batch.fail(error)
+
+    def _hang_up(self) -> None:
+        if self._connection:
+            self._connection.close()
+        if self._connecting and self._connecting is not asyncio.current_task(self.loop):
+            self._connecting.cancel()
+        self._connection = self._connecting = self._greeting = None
+        self._loaded.clear()
+        self._io_timeout.stop()

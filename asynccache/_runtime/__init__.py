@@ -1,1 +1,0 @@
-"""Building blocks on asyncio that know nothing of caches or Redis."""

@@ -1,0 +1,46 @@
+"""`memory://`: a store that is private to one `Cache` in one process."""
+
+import asyncio
+from collections.abc import Callable
+
+from asynccache._redis.breaker import SOLE, Breakers
+from asynccache._store.memory.entries import MemoryEntries, MemoryLeases
+from asynccache._store.memory.table import Table
+from asynccache._store.protocols import Listener
+from asynccache._support.events import Check
+
+
+class MemoryBackend:
+    def __init__(self, clock: Callable[[], float], breakers: Breakers) -> None:
+        self.table = Table(clock)
+        self.breaker = breakers.shards[SOLE]
+
+    def open(self, *, drops: bool = False) -> "MemoryStore":
+        return MemoryStore(self)
+
+
+class MemoryStore:
+    def __init__(self, backend: MemoryBackend) -> None:
+        self.table = table = backend.table
+        self._breaker = backend.breaker
+        self._listening = False
+        self.listeners: list[Listener] = []
+        self.entries = MemoryEntries(table)
+        self.leases = MemoryLeases(table)
+
+    def listen(self) -> None:
+        if not self._listening:
+            self._listening = True
+            self.table.listeners |= dict.fromkeys(self.listeners, asyncio.get_running_loop())
+            for listener in self.listeners:
+                listener.on_subscription(True)
+
+    async def probe(self) -> None:
+        self._breaker.probed(self.table.outage)
+
+    async def examine(self) -> list[Check]:
+        return [Check("connection", "warning", "memory:// is private to each process")]
+
+    async def aclose(self) -> None:
+        for listener in self.listeners:
+            self.table.listeners.pop(listener, None)

@@ -1,0 +1,36 @@
+"""Loading the Lua files, and the units that they count in."""
+
+import math
+from collections.abc import Callable
+from importlib.resources import files
+from typing import NamedTuple
+
+from asynccache._redis.batch import Script, Words
+from asynccache._redis.server import Server
+
+
+class Channels(NamedTuple):
+    wake: bytes
+    drop: bytes
+
+
+def script(
+    module: str,
+    *names: str,
+    preamble: Callable[[Server], Words] | None = None,
+    stores: bool = False,
+) -> Script:
+    """The files with these names in the `lua` folder beside `module`, joined."""
+    folder = files(module.rpartition(".")[0]) / "lua"
+    source = b"".join((folder / f"{name}.lua").read_bytes() for name in names)
+    return Script(source, preamble, stores)
+
+
+def deadline(server: Server) -> Words:
+    """A preamble for a write that must not land after its sender has given up."""
+    return (server.deadline(),)
+
+
+def millis(seconds: float) -> int:
+    """At least one millisecond, or -1 for ever."""
+    return -1 if seconds == math.inf else int(seconds * 1000) or 1

@@ -1,0 +1,1 @@
+"""Errors, events, option checks, timers and tasks, which every other layer uses."""

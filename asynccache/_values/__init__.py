@@ -1,0 +1,1 @@
+"""From a result to stored bytes and back. No I/O."""
