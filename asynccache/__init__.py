@@ -6,9 +6,9 @@ from asynccache._api.function import CachedFunction
 from asynccache._api.redlock import Redlock
 from asynccache._api.templates import KeyTemplate, TagTemplate
 from asynccache._bloom.filter import BloomFilter
+from asynccache._core.context import keep_private
 from asynccache._core.inspection import EntryInfo
 from asynccache._core.local import LocalTier
-from asynccache._core.scope import keep_private
 from asynccache._locks.lock import Lock
 from asynccache._locks.store import HeldLock
 from asynccache._ratelimit.limiter import RateLimit, RateLimiter

@@ -34,7 +34,7 @@ _COUNTERS = {
 _GAUGES = {
     "queued_invalidations": "Invalidations that Redis has yet to confirm",
     "running_loads": "Loads that are running",
-    "queued_loads": "Loads that wait for a slot",
+    "queued_loads": "Loads that wait for a permit",
 }
 _STARTS = {"load_start": "load", "lock_wait": "lock_wait"}
 _ENDS = {
@@ -94,6 +94,9 @@ def _observe(meter: Meter, name: str) -> None:
     counter, gauge = meter.create_observable_counter, meter.create_observable_gauge
     counter("asynccache.hits", callbacks(_hits), "{call}", "Fresh values served, by tier")
     gauge("asynccache.breaker.state", callbacks(_breaker), "", "1 for the state that Redis is in")
+    counter(
+        "asynccache.unstored", callbacks(_unstored), "{result}", "Results not stored, by reason"
+    )
     for field, meaning in _COUNTERS.items():
         counter(f"asynccache.{field}", callbacks(partial(_count, field)), "{call}", meaning)
     for field, meaning in _GAUGES.items():
@@ -104,6 +107,12 @@ def _hits(cache: Cache) -> _Reading:
     for function, stats in cache.stats().items():
         yield stats.local_hits, {"function": function, "tier": "local"}
         yield stats.hits, {"function": function, "tier": "shared"}
+
+
+def _unstored(cache: Cache) -> _Reading:
+    for function, stats in cache.stats().items():
+        for reason, count in stats.unstored.items():
+            yield count, {"function": function, "reason": reason}
 
 
 def _count(field: str, cache: Cache) -> _Reading:

@@ -1,17 +1,17 @@
 """For an application's tests: its cache in memory, with a clock and an outage switch."""
 
 import asyncio
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from asynccache._api.cache import Cache
 from asynccache._api.lifetime import Lifetime
-from asynccache._core.process import Settings
+from asynccache._core.settings import Settings
 from asynccache._store.memory.backend import MemoryBackend
 from asynccache._support import checks
 from asynccache._support.checks import Duration
+from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheUnavailable
 from asynccache._support.events import Observers
 
@@ -31,17 +31,18 @@ class Sandbox:
         The event loop's clock is not moved, so timeouts and renewals still take real time.
         """
         self._ahead += checks.seconds("seconds", seconds, zero=True)
-        process = self.cache._lifetime.process
-        if due := process.pending.fall_due():
-            process.courier.send(due)
+        invalidator = self.cache._lifetime.invalidator
+        invalidator.queue_due(invalidator.clock())
+        if invalidator.pending.names:
+            invalidator.background.wake()
         self._backend.table.wake_listeners()
 
     async def settle(self) -> None:
         """Wait for this loop's background refreshes and rebuilds, and for queued invalidations."""
         lifetime = self.cache._lifetime
-        await lifetime.engine().tasks.idle()
+        await lifetime.engine().idle()
         if not self._backend.table.outage:
-            await asyncio.to_thread(lifetime.process.courier.flush)
+            await asyncio.to_thread(lifetime.invalidator.flush)
 
     @contextmanager
     def outage(self) -> Iterator[None]:
@@ -58,16 +59,16 @@ class Sandbox:
         finally:
             backend.table.outage = None
             backend.breaker.probed(None)
-            self.cache._lifetime.process.courier.flush()
+            self.cache._lifetime.invalidator.flush()
 
     @property
     def _backend(self) -> MemoryBackend:
-        backend = self.cache._lifetime.process.backend
+        backend = self.cache._lifetime.backend
         assert isinstance(backend, MemoryBackend), "the sandbox has ended"
         return backend
 
     def _lifetime(self, target: object, settings: Settings, observers: Observers) -> Lifetime:
-        return Lifetime(None, settings, observers, lambda: time.monotonic() + self._ahead)
+        return Lifetime(None, settings, observers, lambda: monotonic() + self._ahead)
 
 
 @contextmanager

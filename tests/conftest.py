@@ -109,15 +109,15 @@ def cache(make_cache):
 
 
 async def audit(cache):
-    """Close the cache, failing if a task, flight, waiter, lock or load slot was left behind."""
+    """Close the cache, failing if a task, load, timer, lock or permit was left behind."""
     engine = cache._lifetime.engine()
-    await engine.tasks.idle(timeout=5)
+    await engine.idle(timeout=5)
     leftovers = {
         "tasks": set(engine.tasks.running),
-        "flights": dict(engine.loads.open),
-        "waiters": dict(engine.loads.wakeups._watchers),
+        "loads": [] if engine.table.is_idle else [load.state for load in engine.table.loads],
+        "timers": list(engine.tasks.timers.slots),
         "locks": set(engine.waiting.holds) | engine.waiting.lines.keys(),
-        "slots": sum(cache._lifetime.process.shield.counts()),
+        "permits": cache.status().running_loads + cache.status().queued_loads,
     }
     await cache.aclose()
     assert not any(leftovers.values()), leftovers

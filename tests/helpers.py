@@ -2,6 +2,8 @@
 
 import asyncio
 
+from asynccache._core.waiters import State
+
 
 class Origin:
     """A database with one versioned row, whose queries a test can hold back.
@@ -49,7 +51,7 @@ def total(cache, counter):
 
 
 async def joined(cache, call):
-    """Start `call`, and return its task once it has joined a running flight."""
+    """Start `call`, and return its task once it has joined a running load."""
     # An eager task that was started for us may have joined already.
     eager = asyncio.get_running_loop().get_task_factory() and not asyncio.iscoroutine(call)
     before = 0 if eager else total(cache, "coalesced")
@@ -58,29 +60,36 @@ async def joined(cache, call):
     return task
 
 
+def waited_for(cache):
+    """The entries for which callers in this loop wait for another process's load."""
+    loads = cache._lifetime.engine().table.loads
+    return {
+        name
+        for load in loads
+        if load.state is State.WAITING and load.waiters
+        for name in load.entries
+    }
+
+
 async def sleeping(cache):
-    """Wait until a flight of this cache sleeps on another's lease, subscribed to news of it."""
-    engine = cache._lifetime.engine()
-
-    def asleep():
-        subscription = getattr(engine.store, "_subscription", None)
-        loads = [load for group in engine.loads.open.values() for load in group.values()]
-        return (
-            (subscription is None or subscription._up)
-            and engine.loads.wakeups._watchers
-            and not any(load._lease.maybe_held for load in loads)
+    """Wait until a caller of this cache waits for another's lease, and will hear of its end."""
+    table = cache._lifetime.engine().table
+    await until(
+        lambda: (
+            table.subscribed
+            and waited_for(cache)
+            and not any(load.state in (State.CLAIMING, State.READING) for load in table.loads)
         )
-
-    await until(asleep)
+    )
 
 
 async def settled(cache):
     """Wait for the cache's background work."""
-    await cache._lifetime.engine().tasks.idle(timeout=10)
+    await cache._lifetime.engine().idle(timeout=10)
 
 
 async def elsewhere(call):
-    """Run `call` on another loop, whose flights and connections are its own, as a process's are.
+    """Run `call` on another loop, whose loads and connections are its own, as a process's are.
 
     Unlike a second cache, this also shares a `memory://` store.
     """
@@ -98,6 +107,11 @@ async def outcomes(calls):
     """The result or error of each call."""
     async with asyncio.timeout(30):
         return await asyncio.gather(*calls, return_exceptions=True)
+
+
+def alike(errors, error):
+    """Whether each is `error`, or the copy of it that a caller gets who shared its load."""
+    return all(type(each) is type(error) and each.args == error.args for each in errors)
 
 
 async def soon(call):
@@ -128,7 +142,7 @@ def kinds(events, prefix=""):
 
 
 async def subscribed(cache):
-    """Wait until the cache hears news, so that its local tier is not emptied under a test."""
+    """Wait until the cache hears messages, so that its local tier is not emptied under a test."""
     store = cache._lifetime.engine().store
     await until(lambda: not hasattr(store, "_subscription") or store._subscription._up)
 

@@ -2,88 +2,76 @@
 
 import asyncio
 import functools
-import math
 import time
 
 import pytest
 
 from asynccache import LoadTimeout
-from asynccache._core import courier
-from asynccache._support.singleflight import Flight
-from asynccache._support.tasks import Tasks
-from asynccache._support.timers import GRAIN, Alarms
-from tests.helpers import Origin, cached_row, copied, outcomes, soon, state, subscribed, until
+from asynccache._core import background
+from asynccache._support.timers import GRAIN, Timers
+from tests.helpers import (
+    Origin,
+    cached_row,
+    copied,
+    joined,
+    outcomes,
+    running,
+    soon,
+    state,
+    subscribed,
+    until,
+)
 
 
 def pipeline_of(cache):
     return cache._lifetime.engine().store.router._shard.pipeline
 
 
-# Alarms
+# Timers
 
 
-async def test_alarms_ring_once_and_never_early():
+async def test_timers_fire_once_and_never_early():
     loop = asyncio.get_running_loop()
-    alarms, rung, now = Alarms(loop), [], loop.time()
+    timers, fired, now = Timers(loop), [], loop.time()
     times = [now + step * GRAIN / 3 for step in range(-3, 12)]
     for when in times:
-        alarms.set(when, lambda when=when: rung.append((when, loop.time())))
-    await until(lambda: not alarms._bells)
-    assert sorted(when for when, _ in rung) == times
-    assert all(at > when - 0.002 for when, at in rung)  # uvloop counts whole milliseconds.
+        timers.set(when, lambda when=when: fired.append((when, loop.time())))
+    await until(lambda: not timers.slots)
+    assert sorted(when for when, _ in fired) == times
+    assert all(at > when - 0.002 for when, at in fired)  # uvloop counts whole milliseconds.
 
 
-async def test_cancelling_an_alarm_spares_those_that_share_its_bell():
+async def test_cancelling_a_timer_spares_those_that_share_its_slot():
     loop = asyncio.get_running_loop()
-    alarms, rung, when = Alarms(loop), [], loop.time()
-    cancelled, overtaken, kept = (lambda name=name: rung.append(name) for name in "abc")
-    bell = alarms.set(when, lambda: bell.cancel(overtaken))
-    assert all(alarms.set(when, callback) is bell for callback in (cancelled, overtaken, kept))
-    bell.cancel(cancelled)
-    await until(lambda: not alarms._bells)
-    assert rung == ["c"]
+    timers, fired, when = Timers(loop), [], loop.time()
+    cancelled, overtaken, kept = (lambda name=name: fired.append(name) for name in "abc")
+    slot = timers.set(when, lambda: timers.cancel(slot, overtaken))
+    assert all(timers.set(when, callback) == slot for callback in (cancelled, overtaken, kept))
+    timers.cancel(slot, cancelled)
+    await until(lambda: not timers.slots)
+    assert fired == ["c"]
 
 
-async def test_a_bell_that_has_rung_leaves_its_successor_alone():
+@pytest.mark.parametrize("company", [[], [list]], ids=["alone", "in company"])
+async def test_a_timer_that_is_set_while_its_slot_fires_is_not_lost(company):
     loop = asyncio.get_running_loop()
-    alarms, when = Alarms(loop), loop.time()
-    first, second = asyncio.Event(), asyncio.Event()
-    bell = alarms.set(when, first.set)
-    await soon(first.wait())
-    alarms.set(when, second.set)
-    bell.cancel(first.set)
+    timers, when, second = Timers(loop), loop.time(), asyncio.Event()
+    for callback in (lambda: timers.set(when, second.set), *company):
+        timers.set(when, callback)
     await soon(second.wait())
-    assert not alarms._bells
+    assert not timers.slots
 
 
-async def test_callers_of_a_flight_keep_their_own_deadlines():
-    tasks = Tasks(asyncio.get_running_loop())
-    flight, now = Flight(tasks, "late"), tasks.loop.time()
-    seats = [flight.join(0, now + wait) for wait in (60, 0, GRAIN / 2, math.inf, 60)]
-    assert await soon(asyncio.gather(seats[1], seats[2])) == ["late", "late"]
-    flight.end("answer")
-    assert [seat.result() for seat in seats] == ["answer", "late", "late", "answer", "answer"]
-    assert not tasks.alarms._bells
-
-
-async def test_a_finished_load_leaves_no_alarm(cache):
-    row = cached_row(cache, Origin())
-    assert await outcomes(row(id % 10) for id in range(100)) == [1] * 100
-    assert not cache._lifetime.engine().tasks.alarms._bells
-
-
-async def test_a_waiter_whose_time_is_up_does_not_take_over_the_load(make_cache, monkeypatch):
-    # The waiters' shared alarm rings after the loader's. This widens the gap between the two.
-    monkeypatch.setattr("asynccache._support.singleflight.GRAIN", 0.5)
+async def test_a_waiter_whose_time_is_up_does_not_take_over_the_load(make_cache):
     cache, origin = make_cache("memory://"), Origin()
-    row = cached_row(cache, origin, detach=False, load_timeout=0.3)
-    origin.hold(20)
-    calls = [asyncio.ensure_future(row()) for _ in range(20)]
-    await origin.held()
+    origin.hold(2)
+    runner, _ = await running(origin, cache.get_or_load("k", origin.query, ttl=60))
+    waiter = await joined(cache, cache.get_or_load("k", origin.query, ttl=60, load_timeout=0.3))
+    cache._lifetime.engine().table.tick = lambda: None  # The turn comes before the next tick.
     time.sleep(0.31)
-    errors = await outcomes(calls)
-    assert {type(error) for error in errors} == {LoadTimeout}
-    assert origin.loads == 1
+    runner.cancel()
+    _, error = await outcomes([runner, waiter])
+    assert (type(error), origin.loads) == (LoadTimeout, 1)
 
 
 # A crowd that is woken in slices
@@ -184,28 +172,30 @@ async def test_a_read_that_another_thread_overtakes_leaves_no_copy(make_cache, m
     cache = make_cache(local=True)
     await make_cache().set("k", "old", ttl=60)
     await subscribed(cache)
-    process = cache._lifetime.process
-    mark = process.copies.mark
+    lifetime = cache._lifetime
+    version = lifetime.local.version
 
     def overtaken():
-        del process.copies.mark
+        del lifetime.local.version
         cache.invalidate_soon("k")
-        return mark()
+        return version()
 
     with monkeypatch.context() as patch:
-        patch.setattr(process.courier, "wake", lambda: None)  # It is slow to deliver.
-        process.copies.mark = overtaken
+        patch.setattr(
+            lifetime.invalidator.background, "wake", lambda: None
+        )  # It is slow to deliver.
+        lifetime.local.version = overtaken
         await cache.get("k")
         assert await cache.get("k") is None
 
 
-# The courier
+# The background thread
 
 
 async def test_a_second_outage_soon_after_a_first_is_probed_at_once(
     own_server, make_cache, monkeypatch
 ):
-    monkeypatch.setattr(courier, "_LINGER", 600)
+    monkeypatch.setattr(background, "_LINGER", 600)
     cache = make_cache(own_server.url)
     for _ in range(2):
         await cache.get("k")
@@ -213,7 +203,7 @@ async def test_a_second_outage_soon_after_a_first_is_probed_at_once(
         await until(lambda: is_down_after_a_read(cache))
         own_server.restart()
         await state(cache, "up")
-        await until(lambda: cache._lifetime.process.courier._state._waiters)
+        await until(lambda: cache._lifetime.invalidator.background._state._waiters)
 
 
 async def is_down_after_a_read(cache):
@@ -226,7 +216,7 @@ async def test_loads_in_an_outage_do_not_crowd_out_the_orphaned_leases(tmp_path,
     await until(lambda: is_down_after_a_read(cache))
     row = cached_row(cache, Origin())
     assert await outcomes(map(row, range(20))) == [1] * 20
-    assert not cache._lifetime.process.courier._chores
+    assert not cache._lifetime.invalidator.background.chores
 
 
 @pytest.mark.parametrize(
@@ -239,7 +229,7 @@ async def test_recent_invalidations_are_repeated_after_a_promotion(
     cache, other = make_cache(trust_replicas=trusted), make_cache()
     assert await cache.invalidate("recent")
     await other.set_many({"recent": 1, "untouched": 1}, ttl=60)
-    cache._lifetime.process.on_new_primary(promoted)
+    cache._lifetime.breakers.watcher.on_new_primary(promoted)
     await until(lambda: not cache.status().queued_invalidations)
     assert await other.get("recent") == (None if replayed else 1)
     assert await other.get("untouched") == 1

@@ -1,18 +1,17 @@
 """What `@cache.cached_many` returns."""
 
-import dataclasses
-import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 from asynccache._api.function import CachedFunction, Host
-from asynccache._core.many import Many, Part
-from asynccache._core.policy import Policy
+from asynccache._core.calls import Call, Policy
+from asynccache._core.fetch import fetch, refresh
+from asynccache._keys.addresses import SIMPLE
 from asynccache._keys.binding import Arguments, Keywords
-from asynccache._keys.names import entry_name
+from asynccache._keys.names import Tags, entry_names
 from asynccache._keys.scheme import KeyScheme
 from asynccache._support import checks
-from asynccache._support.tasks import paced
+from asynccache._support.tasks import in_turns
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -33,17 +32,20 @@ class CachedBatch(CachedFunction[P, R]):
         self._index = scheme.parameters.names.index(over)
 
     async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return await self._run(Many.get, args, kwargs)
+        driver = self._host._lifetime.engine().driver
+        began, call = driver.table.moment, await self._batch(args, kwargs)
+        return cast(R, call.by_id(await fetch(driver, call, began)))
 
     async def refresh(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Load and store these ids now, and return the result."""
-        return await self._run(Many.refresh, args, kwargs)
+        call = await self._batch(args, kwargs)
+        return cast(R, call.by_id(await refresh(self._host._lifetime.engine().driver, call)))
 
     async def invalidate(self, /, *args: Any, **kwargs: Any) -> bool:
         """Remove these ids' entries. True once confirmed, False if queued for retry."""
-        values = list(self._values(args, kwargs))
+        values = self._values(args, kwargs)
         ids = checks.collection(self._over, values[self._index])
-        return await self._invalidate([self._name(values, id) for id in ids])
+        return await self._invalidate(entry_names(self._scheme.keys(values, self._index, ids)))
 
     def key(self, /, *args: Any, **kwargs: Any) -> str:
         """The key of one id."""
@@ -57,74 +59,84 @@ class CachedBatch(CachedFunction[P, R]):
         self.key(*args, **kwargs)  # Refuses a list, whose entry no call would read.
         return await super().set(value, *args, **kwargs)
 
-    async def _run(
-        self,
-        method: Callable[[Many], Awaitable[dict[bytes, Any]]],
-        args: Arguments,
-        kwargs: Keywords,
-    ) -> R:
-        scheme, policy = self._scheme, self._policy
-        values = list(scheme.values_of(*args, **kwargs))
-        ids = dict.fromkeys(checks.collection(self._over, values[self._index]), b"")
-        if policy.detach:
-            values[self._index] = ()
-            values = scheme.copy_keyed(values)
-        parts: dict[bytes, Part] = {}
-        shared_tags = None if self._over in scheme.tagged else scheme.tags(values)
-        async for id in paced(ids):
-            ids[id] = name = self._name(values, id)
-            parts.setdefault(name, Part(id, shared_tags or scheme.tags(values)))
-
-        per_call = dataclasses.replace(
-            policy,
-            loader=self._over_ids(policy.loader, values, self._in_order),
-            exists=policy.exists and self._over_ids(policy.exists, values, _one_answer_each),
-            fallback=policy.fallback and self._over_ids(policy.fallback, values, self._in_order),
-            detach=False,
-            snapshot=None,
-        )
-        loads = self._host._lifetime.engine().loads
-        found = await method(Many(loads, per_call, parts, policy.detach))
-        return cast(R, {id: found[name] for id, name in ids.items() if found[name] is not None})
-
-    def _name(self, values: list[Any], id: Any) -> bytes:
-        values[self._index] = id
-        return entry_name(self._scheme.key(values))
-
-    def _over_ids(
-        self,
-        function: Callable[..., Any],
-        values: list[Any],
-        arrange: Callable[[Any, Sequence[Any]], list[Any]],
-    ) -> Callable[[list[Any]], Awaitable[list[Any]]]:
-        """`function` with this call's other arguments, from a list of ids to a list of results."""
-
-        async def call(ids: list[Any]) -> list[Any]:
-            own = [*values[: self._index], list(ids), *values[self._index + 1 :]]
-            args, kwargs = self._scheme.parameters.call_of(own)
-            result = function(*args, **kwargs)
-            return arrange(await result if inspect.isawaitable(result) else result, ids)
-
+    async def _batch(self, args: Arguments, kwargs: Keywords) -> "_Batch":
+        call = _Batch(self._policy, self._scheme, self._index, args, kwargs)
+        async for ids in in_turns(dict.fromkeys(checks.collection(self._over, call.asked))):
+            call.add(ids)
         return call
 
-    def _in_order(self, result: Any, ids: Sequence[Any]) -> list[Any]:
+
+class _Batch(Call):
+    """A call with an entry for each id."""
+
+    def __init__(
+        self, policy: Policy, scheme: KeyScheme, index: int, args: Arguments, kwargs: Keywords
+    ) -> None:
+        super().__init__(policy, {}, args, kwargs, None)
+        self._scheme = scheme
+        self._index = index
+        self._values = scheme.values_of(*args, **kwargs)
+        self.asked = self._values[index]
+        self._ids: list[Any] = []
+        self._names: list[bytes] = []
+        self._id_of: dict[bytes, Any] = {}
+
+    def add(self, ids: list[Any]) -> None:
+        names, tags = self._addresses(self._values, ids)
+        self._ids += ids
+        self._names += names
+        self.entries.update(zip(names, tags, strict=True))
+
+    def by_id(self, answers: Mapping[bytes, Any]) -> dict[Any, Any]:
+        pairs = zip(self._ids, map(answers.__getitem__, self._names), strict=True)
+        return {id: value for id, value in pairs if value is not None}
+
+    def invoke(self, function: Callable[..., Any], names: Collection[bytes]) -> Any:
+        values = list(self._values)
+        values[self._index] = self._ids_of(names)
+        args, kwargs = self._scheme.parameters.call_of(values)
+        return function(*args, **kwargs)
+
+    def values(self, result: Any, names: Collection[bytes]) -> list[Any]:
+        ids, function = self._ids_of(names), self.policy.meter.name
         if not isinstance(result, Mapping):
             raise TypeError(
-                f"{self.__qualname__} must return a dict from id to value, "
-                f"not a {type(result).__name__}"
+                f"{function} must return a dict from id to value, not a {type(result).__name__}"
             )
         # Otherwise a row that exists would be cached as absent.
         strangers = {str(id): id for id in result.keys() - set(ids)}
         for id in ids if strangers else ():
             if id not in result and str(id) in strangers:
                 raise TypeError(
-                    f"{self.__qualname__} was asked for a {type(id).__name__} id, and answered for "
-                    f"the same id as a {type(strangers[str(id)]).__name__}. Use one type for both."
+                    f"{function} was asked for a {type(id).__name__} id, and answered for the same "
+                    f"id as a {type(strangers[str(id)]).__name__}. Use one type for both."
                 )
-        return [result.get(id) for id in ids]
+        return list(map(result.get, ids))
 
+    def verdicts(self, result: Any, names: Collection[bytes]) -> list[Any]:
+        if not isinstance(result, Sequence) or len(result) != len(names):
+            raise TypeError("exists must return a bool for each id, as might_contain_many does")
+        return list(result)
 
-def _one_answer_each(answers: Any, ids: Sequence[Any]) -> list[Any]:
-    if not isinstance(answers, Sequence) or len(answers) != len(ids):
-        raise TypeError("exists must return a bool for each id, as might_contain_many does")
-    return list(answers)
+    def has_changed(self) -> bool:
+        ids, names = self._ids, self._names
+        if SIMPLE.issuperset(map(type, ids)):  # Only the other arguments can have changed.
+            ids, names = [ids[0], ids[-1]], [names[0], names[-1]]
+        try:
+            now, tags = self._addresses(self._scheme.values_of(*self.args, **self.kwargs), ids)
+        except Exception:  # They have no key at all now.
+            return True
+        labels = [self.entries[name].label for name in names]
+        return now != names or labels != [each.label for each in tags]
+
+    def _ids_of(self, names: Collection[bytes]) -> list[Any]:
+        if not self._id_of:  # Of ids that have one key, such as 7 and "7", the first is asked for.
+            self._id_of = dict(zip(reversed(self._names), reversed(self._ids), strict=True))
+        return list(map(self._id_of.__getitem__, names))
+
+    def _addresses(self, values: Sequence[Any], ids: list[Any]) -> tuple[list[bytes], list[Tags]]:
+        scheme, index = self._scheme, self._index
+        names = entry_names(scheme.keys(values, index, ids))
+        if scheme.parameters.names[index] not in scheme.tagged:
+            return names, [scheme.fixed_tags or scheme.tags(values)] * len(ids)
+        return names, [scheme.tags([*values[:index], id, *values[index + 1 :]]) for id in ids]

@@ -29,13 +29,13 @@ from asynccache._api.lifetime import Lifetime
 from asynccache._api.options import CacheOptions, Ttl
 from asynccache._api.templates import KeyTemplate
 from asynccache._bloom.filter import BloomFilter, Source
-from asynccache._core import scope
+from asynccache._core import context
 from asynccache._core.atomics import LARGEST
+from asynccache._core.calls import Expiry, Policy
+from asynccache._core.fetch import fetch_one, look_up
 from asynccache._core.inspection import EntryInfo, inspect_entry
 from asynccache._core.local import LocalTier
-from asynccache._core.policy import Expiry, Policy
-from asynccache._core.writer import Write
-from asynccache._keys.names import EVERYTHING, entry_name
+from asynccache._keys.names import EVERYTHING, UNTAGGED, Tags, entry_name, entry_names
 from asynccache._locks.lock import Lock, Locksmith
 from asynccache._locks.store import HeldLock
 from asynccache._ratelimit.limiter import OnOutage, RateLimiter
@@ -43,7 +43,6 @@ from asynccache._support import checks
 from asynccache._support.checks import Duration
 from asynccache._support.errors import Misconfigured
 from asynccache._support.events import Check, Event, Meter, Observers, Stats, Status
-from asynccache._support.tasks import in_groups
 from asynccache._values.codec import ABSENT, CodecOption, serializer_for
 
 Tag: TypeAlias = str | KeyTemplate
@@ -71,7 +70,7 @@ class Cache:
         load_timeout: Duration | None = 60,
         redis_timeout: Duration = 1,
         max_loads: int | None = None,
-        outage_loads: int = 32,
+        outage_loads: int | None = None,
         max_queued_loads: int = 1000,
         max_value_size: int = 16 * 2**20,
         trust_replicas: bool = False,
@@ -112,6 +111,7 @@ class Cache:
             options.check_url(url, merged["redis_options"]), settings, self._observers
         )
         if self._retire:
+            lifetime.succeed(self._lifetime)
             self._retire()
         self._options, self._lifetime = merged, lifetime
         self._retire = retire = weakref.finalize(self, lifetime.retire)
@@ -268,19 +268,19 @@ class Cache:
             exists,
             fallback,
         )
-        entry, reader = entry_name(checks.text("key", key)), self._lifetime.engine().reader
-        carried, copies = options.literal_tags(tags), self._lifetime.copies
-        result: R = copies.serve(entry, carried, policy.serializer) if copies else ABSENT
+        entry, driver = entry_name(checks.text("key", key)), self._lifetime.engine().driver
+        carried, local = options.literal_tags(tags), driver.local
+        result: R = local.serve(entry, carried, policy.serializer) if local else ABSENT
         if result is ABSENT:
-            result = await reader.get(policy, entry, carried, (), {})
+            result = await fetch_one(driver, policy, entry, carried, (), {}, None)
         else:
-            policy.meter.record("local_hit")
+            policy.meter.count("local_hit")
         return result
 
     @contextmanager
     def bypass(self) -> Iterator[None]:
         """In this block, cached calls run their functions, and nothing is read or stored."""
-        with scope.Scope(self._observers):
+        with context.LoadContext(self._observers):
             yield
 
     # Reading and writing by key
@@ -300,9 +300,8 @@ class Cache:
         self, key: str, default: Any = None, *, type: Any = None, codec: CodecOption = None
     ) -> Any:
         """The fresh value under `key`, or `default` if there is none or Redis is unavailable."""
-        name, reader = entry_name(checks.text("key", key)), self._lifetime.engine().reader
-        value = await reader.peek(name, serializer_for(type, codec), self._observers.meter("get"))
-        return default if value is ABSENT else value
+        name = entry_name(checks.text("key", key))
+        return (await self._get({name: UNTAGGED}, type, codec)).get(name, default)
 
     @overload
     async def get_many(
@@ -319,10 +318,20 @@ class Cache:
     ) -> dict[str, Any]:
         """The fresh values under `keys`. Keys that have none are left out."""
         wanted = checks.texts("keys", keys)
-        reader, meter = self._lifetime.engine().reader, self._observers.meter("get")
-        serializer = serializer_for(type, codec)
-        values = await in_groups(lambda k: reader.peek(entry_name(k), serializer, meter), wanted)
-        return {key: v for key, v in zip(wanted, values, strict=True) if v is not ABSENT}
+        names = entry_names(wanted)
+        found = await self._get(dict.fromkeys(names, UNTAGGED), type, codec)
+        return {key: found[name] for key, name in zip(wanted, names, strict=True) if name in found}
+
+    async def _get(
+        self, entries: dict[bytes, Tags], type: Any, codec: CodecOption
+    ) -> dict[bytes, Any]:
+        driver, meter = self._lifetime.engine().driver, self._observers.meter("get")
+        serializer, within = serializer_for(type, codec), context.current.get()
+        if within and within.bypasses(self._observers):
+            return {}
+        found, _ = await look_up(driver, entries, serializer, meter, adopt=True)
+        meter.count("miss", len(entries) - len(found))
+        return found
 
     async def set(
         self,
@@ -334,11 +343,16 @@ class Cache:
         tags: Iterable[str] = (),
         jitter: float = 0,
         codec: CodecOption = None,
+        durable: bool = False,
     ) -> bool:
-        """Store `value`. If that fails it returns False, and the old value is invalidated."""
+        """Store `value`. If that fails it returns False, and an old cached value is invalidated.
+
+        A `durable` value is not a copy of an origin, so it outlasts a restart or failover that
+        Redis's data does. A write that fails never removes one.
+        """
         values = {checks.text("key", key): value}
         return await self.set_many(
-            values, ttl=ttl, type=type, tags=tags, jitter=jitter, codec=codec
+            values, ttl=ttl, type=type, tags=tags, jitter=jitter, codec=codec, durable=durable
         )
 
     async def set_many(
@@ -350,6 +364,7 @@ class Cache:
         tags: Iterable[str] = (),
         jitter: float = 0,
         codec: CodecOption = None,
+        durable: bool = False,
     ) -> bool:
         """`set` for each item, in few round trips but not atomically. True if all were stored."""
         if not isinstance(values, Mapping):
@@ -358,14 +373,11 @@ class Cache:
             )
         expiry = Expiry(checks.seconds("ttl", ttl), jitter=checks.fraction("jitter", jitter))
         serializer, carried = serializer_for(type, codec), options.literal_tags(tags)
-        writes = [
-            Write(
-                entry_name(checks.text("key", key)), serializer.pack(value), expiry.life_of(value)
-            )
-            for key, value in values.items()
-        ]
-        writer = self._lifetime.engine().writer
-        return await writer.write(writes, carried, self._observers.meter("set"))
+        items = list(zip(options.key_names(values), values.values(), strict=True))
+        writer, meter = self._lifetime.engine().writer, self._observers.meter("set")
+        return await writer.write(
+            items, carried, serializer, expiry, meter, checks.flag("durable", durable)
+        )
 
     # Invalidating
 
@@ -375,7 +387,7 @@ class Cache:
         True once Redis has confirmed. False if it could not be reached: the invalidation is then
         retried until it is confirmed, and this process does not read the entries meanwhile.
         """
-        return await self._invalidate(options.entry_names(keys))
+        return await self._invalidate(options.key_names(keys))
 
     async def invalidate_tags(self, *tags: Tag) -> bool:
         """`invalidate` every entry that carries any of the tags."""
@@ -393,20 +405,21 @@ class Cache:
 
         `again_after` invalidates once more that much later, for replicas that lag.
         """
-        names, courier = options.keys_and_tags(keys, tags), self._lifetime.process.courier
+        names = options.keys_and_tags(keys, tags)
+        self._lifetime.engine()  # A cache with no URL raises before the write.
         delay = None if again_after is None else checks.seconds("again_after", again_after)
         try:
             yield
         finally:
             if delay:
-                courier.send_later(names, delay)
+                self._lifetime.invalidator.queue_later(names, delay)
             await self._invalidate(names)
 
     def invalidate_soon(self, *keys: str, tags: Iterable[Tag] = ()) -> None:
         """Invalidate from synchronous code: at once in this process, and soon everywhere."""
         names = options.keys_and_tags(keys, tags)
         self._observers.emit(Event("invalidate"))
-        self._lifetime.process.courier.send(names)
+        self._lifetime.invalidator.queue(names)
 
     def invalidate_sync(self, *keys: str, tags: Iterable[Tag] = ()) -> None:
         """Invalidate from synchronous code, blocking until Redis confirms.
@@ -415,7 +428,7 @@ class Cache:
         """
         names = options.keys_and_tags(keys, tags)
         self._observers.emit(Event("invalidate"))
-        self._lifetime.process.courier.confirm(names)
+        self._lifetime.invalidator.confirm(names)
 
     async def _invalidate(self, names: list[bytes]) -> bool:
         writer = self._lifetime.engine().writer
@@ -530,12 +543,12 @@ class Cache:
 
     def status(self) -> Status:
         """Whether this process can reach Redis, and what it has queued. It does no I/O."""
-        return self._lifetime.process.status()
+        return self._lifetime.status()
 
     async def inspect(self, key: str) -> EntryInfo:
         """What is stored under `key`, and who is loading it. The value is not decoded."""
-        name = entry_name(checks.text("key", key))
-        return await inspect_entry(self._lifetime.engine().loads, name)
+        name, engine = entry_name(checks.text("key", key)), self._lifetime.engine()
+        return await inspect_entry(engine.store, engine.driver, name)
 
     async def held_locks(self) -> list[HeldLock]:
         """The namespace's locks that are held. It scans all keys, so it is not for hot paths."""

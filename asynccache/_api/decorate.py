@@ -14,7 +14,7 @@ from asynccache._api.introspect import (
     innermost,
     return_annotation,
 )
-from asynccache._core.policy import Expiry, Policy
+from asynccache._core.calls import Expiry, Policy
 from asynccache._keys.binding import Parameters
 from asynccache._keys.identity import qualified_name
 from asynccache._keys.scheme import KeyScheme
@@ -102,7 +102,6 @@ class Recipe:
             self.load_timeout,
             _with_plain_arguments("exists", self.exists, parameters),
             _with_plain_arguments("fallback", self.fallback, parameters),
-            scheme.snapshot,
         )
         return policy, scheme
 

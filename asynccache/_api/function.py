@@ -8,8 +8,8 @@ from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
 from asynccache._api.lifetime import Lifetime
-from asynccache._core.policy import Policy, Request
-from asynccache._core.writer import Write
+from asynccache._core.calls import Call, Policy
+from asynccache._core.fetch import fetch_one, refresh
 from asynccache._keys.addresses import Addresses
 from asynccache._keys.binding import Arguments, Keywords
 from asynccache._keys.names import entry_name
@@ -69,18 +69,18 @@ class CachedFunction(Generic[P, R]):
         addresses, policy, lifetime = self._addresses, self._policy, self._host._lifetime
         handle_of = addresses.handle_of
         handle = handle_of(*args, **kwargs) if kwargs else handle_of(*args)
-        name, tags = addresses.known.get(handle) or addresses.work_out(args, kwargs)
+        name, tags, address_of = addresses.known.get(handle) or addresses.work_out(args, kwargs)
         result: R
-        if (copies := lifetime.copies) is not None:
-            result = copies.serve(name, tags, policy.serializer)
+        if (local := lifetime.local) is not None:
+            result = local.serve(name, tags, policy.serializer)
             if result is not ABSENT:
                 if policy.meter.callbacks:
-                    policy.meter.record("local_hit")
+                    policy.meter.count("local_hit")
                 else:
                     policy.meter.stats.local_hits += 1
                 return result
         engine = lifetime.engines.get(get_running_loop()) or lifetime.engine()
-        result = await engine.reader.get(policy, name, tags, args, kwargs)
+        result = await fetch_one(engine.driver, policy, name, tags, args, kwargs, address_of)
         return result
 
     async def uncached(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -89,9 +89,9 @@ class CachedFunction(Generic[P, R]):
 
     async def refresh(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Load and store now, and return the result. Others read the old value meanwhile."""
-        name, tags = self._addresses.work_out(args, kwargs)
-        request = Request(self._policy, name, tags, args, kwargs)
-        result: R = await self._host._lifetime.engine().reader.refresh(request)
+        name, tags, address_of = self._addresses.work_out(args, kwargs)
+        call = Call(self._policy, {name: tags}, args, kwargs, address_of)
+        result: R = (await refresh(self._host._lifetime.engine().driver, call))[name]
         return result
 
     def key(self, /, *args: Any, **kwargs: Any) -> str:
@@ -110,10 +110,11 @@ class CachedFunction(Generic[P, R]):
         """Store `value` as a call's result. False if it was not stored."""
         scheme, policy = self._scheme, self._policy
         values = self._values(args, kwargs, with_tags=True)
-        name = entry_name(scheme.key(values))
-        write = Write(name, policy.serializer.pack(value), policy.expiry.life_of(value))
+        name, tags = entry_name(scheme.key(values)), scheme.tags(values)
         writer = self._host._lifetime.engine().writer
-        return await writer.write([write], scheme.tags(values), policy.meter)
+        return await writer.write(
+            [(name, value)], tags, policy.serializer, policy.expiry, policy.meter
+        )
 
     async def _invalidate(self, names: list[bytes]) -> bool:
         writer = self._host._lifetime.engine().writer

@@ -4,165 +4,145 @@ import asyncio
 import atexit
 import ctypes
 import os
-import threading
-import time
 import weakref
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from contextlib import suppress
 
-from asynccache._bloom.memory import MemoryFilters
-from asynccache._bloom.redis import RedisFilters
-from asynccache._bloom.store import FilterStore
-from asynccache._core.atomics import Atomics
-from asynccache._core.load import Loads
-from asynccache._core.process import Process, Settings
-from asynccache._core.reader import Reader
-from asynccache._core.writer import Writer
+from asynccache._api.engine import Engine
+from asynccache._core.health import HealthWatcher
+from asynccache._core.invalidator import Invalidator, owing
+from asynccache._core.limiter import LoadLimiter
+from asynccache._core.local import LocalCache
+from asynccache._core.settings import Settings
 from asynccache._keys.names import EVERYTHING
-from asynccache._locks.waiting import Waiting
 from asynccache._ratelimit.memory import MemoryBuckets
-from asynccache._ratelimit.redis import RedisBuckets
-from asynccache._ratelimit.store import BucketStore
 from asynccache._redis.breaker import Breakers
 from asynccache._redis.endpoint import Target
-from asynccache._store.memory.backend import MemoryBackend, MemoryStore
+from asynccache._store.memory.backend import MemoryBackend
 from asynccache._store.memory.table import Table
 from asynccache._store.protocols import Backend
-from asynccache._store.redis.backend import RedisBackend, RedisStore
+from asynccache._store.redis.backend import RedisBackend
+from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheError
-from asynccache._support.events import Observers, log
-from asynccache._support.tasks import Tasks
-from asynccache._support.tokens import Tokens
-
-
-class Engine:
-    """Everything of a cache that belongs to one event loop."""
-
-    def __init__(self, process: Process, on_close: Callable[["Engine"], None]) -> None:
-        self.loop = asyncio.get_running_loop()
-        self.process = process
-        self.tasks = Tasks(self.loop)
-        self.store = process.backend.open(drops=process.copies is not None)
-        tokens = Tokens()
-        self.loads = Loads(process, self.store, self.tasks, tokens)
-        self.reader = Reader(self.loads)
-        self.writer = Writer(self.loads)
-        self.atomics = Atomics(self.loads)
-        self.waiting = Waiting(self.store, self.tasks, tokens, process.courier.retry)
-        self.buckets: BucketStore
-        self.filters: FilterStore
-        if isinstance(store := self.store, RedisStore):
-            self.buckets, self.filters = RedisBuckets(store.router), RedisFilters(store.router)
-        elif isinstance(store, MemoryStore):
-            self.buckets, self.filters = MemoryBuckets(store.table), MemoryFilters(store.table)
-        if process.copies:
-            self.store.listen()
-        self._on_close = on_close
-        # A loop finalizes its async generators last, after cancelling its tasks. So this closes
-        # the connections when `asyncio.run` ends, once cancelled loads have freed their leases.
-        self._keeper = self._close_with_the_loop()
-        with suppress(StopIteration):
-            self._keeper.asend(None).send(None)
-
-    async def _close_with_the_loop(self) -> AsyncGenerator[None, None]:
-        try:
-            yield
-        finally:
-            self._on_close(self)
-            self.waiting.close()
-            try:
-                await self.tasks.close(grace=self.process.settings.redis_timeout)
-            finally:
-                await self.store.aclose()
-
-    async def aclose(self) -> None:
-        if not self._keeper.ag_running:  # type: ignore[attr-defined]
-            await self._keeper.aclose()
+from asynccache._support.events import Observers, Status, log
 
 
 class Lifetime:
-    """One configuration of a cache: its state in this process, and an engine for each loop."""
+    """One configuration of a cache: what its loops and threads share, and an engine for each."""
 
     def __init__(
         self,
         target: Target | None,
         settings: Settings,
         observers: Observers,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] = monotonic,
     ) -> None:
-        self._target = target
         self.settings = settings
+        self._target = target
         self._observers = observers
         self._clock = clock
         self._start()
         _lifetimes.add(self)
 
     def _start(self) -> None:
-        self.process = Process(self.settings, self._observers, self._backend, self._clock)
-        self.copies = self.process.copies
-        self.engines: dict[asyncio.AbstractEventLoop, Engine] = {}
-        self.own_buckets = MemoryBuckets(Table(self._clock))
-        """For rate limiters, while Redis is unavailable."""
-        self._lock = threading.Lock()
-
-    def _backend(self, breakers: Breakers) -> Backend:
-        if self._target is None:
-            return MemoryBackend(self._clock, breakers)
-        given = self.settings
-        return RedisBackend(
-            self._target, given.namespace, given.redis_timeout, given.trust_replicas, breakers
+        given, clock = self.settings, self._clock
+        self.breakers = breakers = Breakers()
+        self.backend: Backend = (
+            RedisBackend(
+                self._target, given.namespace, given.redis_timeout, given.trust_replicas, breakers
+            )
+            if self._target
+            else MemoryBackend(clock, breakers)
         )
+        self.local = LocalCache(given.local, clock, self._observers) if given.local else None
+        self.limiter = LoadLimiter(
+            breakers, clock, given.max_loads, given.outage_loads, given.max_queued_loads
+        )
+        self.invalidator = Invalidator(
+            self.backend, breakers, self.local, clock, given.redis_timeout
+        )
+        breakers.watcher = HealthWatcher(given, self._observers, self.limiter, self.invalidator)
+        self.engines: dict[asyncio.AbstractEventLoop, Engine] = {}
+        self.own_buckets = MemoryBuckets(Table(clock))
+        """For rate limiters, while Redis is unavailable."""
 
     def engine(self) -> Engine:
         loop = asyncio.get_running_loop()
         if engine := self.engines.get(loop):
             return engine
-        with self._lock:
-            for other in [other for other in self.engines.copy() if other.is_closed()]:
-                self.engines.pop(other, None)
-            engine = self.engines[loop] = Engine(self.process, self._forget)
+        _reap()
+        store = self.backend.open(drops=self.local is not None)
+        engine = Engine(
+            self._observers,
+            self.settings,
+            store,
+            self.limiter,
+            self.invalidator,
+            _reap,
+            self._forget,
+        )
+        self.engines[loop], self.invalidator.sites[loop], _engines[engine] = (
+            engine,
+            engine.site,
+            self,
+        )
         return engine
 
-    def _forget(self, engine: Engine) -> None:
-        if self.engines.get(engine.loop) is engine:
-            del self.engines[engine.loop]
-        if not (self.engines or self.process.breakers.down):  # Nothing listens for news of them.
-            self.process.drop_copies([EVERYTHING])
+    def status(self) -> Status:
+        limiter, queued = self.limiter, len(self.invalidator.pending.names)
+        return Status(self.breakers.health.value, queued, limiter.running, limiter.queued)
+
+    def succeed(self, earlier: "Lifetime") -> None:
+        """Take over from the cache's earlier configuration, if that was for the same entries."""
+        if self._place() == earlier._place():
+            self.invalidator.succeed(earlier.invalidator, doubt=0)
+            self.invalidator.adopt_history(earlier.invalidator)
 
     async def aclose(self) -> None:
         """Close the running loop's engine, and deliver what is queued or raise."""
         if engine := self.engines.get(asyncio.get_running_loop()):
             await engine.aclose()
-        pending, courier = self.process.pending, self.process.courier
-        if pending.debts or pending.scheduled:
-            await asyncio.to_thread(self.flush)
-        if not self.engines and (thread := courier.retire()):
-            await asyncio.to_thread(thread.join, courier.patience)
+        _reap()
+        if self.invalidator in owing:
+            await asyncio.to_thread(self.invalidator.finish)
+        if not self.engines and (thread := self.invalidator.background.retire()):
+            await asyncio.to_thread(thread.join, self.invalidator.patience)
 
     def retire(self) -> None:
-        """Close without waiting, from any thread. What is queued is still delivered."""
-        self.process.courier.retire()
+        """Close without waiting, from any thread. Loads finish, and what is queued is delivered."""
+        self.invalidator.background.retire()
         for engine in self.engines.copy().values():
+            engine.grace = min(self.settings.load_timeout, 3600)
             with suppress(RuntimeError):  # Its loop is closed.
                 engine.loop.call_soon_threadsafe(_close_soon, engine)
-
-    def flush(self) -> None:
-        """Deliver what is queued, and what was scheduled for later, or raise."""
-        self.process.drop_copies(self.process.pending.fall_due(everything=True))
-        self.process.courier.flush()
 
     def restart_after_fork(self) -> None:
         # The parent's sockets and selector are shared with this child. Finalizing the objects that
         # wrap them, even at exit, would unregister them for the parent too, so they never are.
-        inherited = (self.process, self.engines)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
-        owed = list(self.process.pending.debts)
+        inherited = self.invalidator
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((inherited, self.engines)))
         self._start()
-        if owed:
-            self.process.courier.send(owed, doubt=self.settings.redis_timeout)
+        self.invalidator.succeed(inherited, doubt=self.settings.redis_timeout)
+
+    def _place(self) -> object:
+        if (target := self._target) is None:
+            return self
+        addresses = {each.address for each in target.seeds or [target.endpoint]}
+        return addresses, target.service, target.db, self.settings.namespace
+
+    def _forget(self, engine: Engine) -> bool:
+        """True the first time."""
+        if _engines.pop(engine, None) is None:
+            return False
+        del self.engines[engine.loop], self.invalidator.sites[engine.loop]
+        if not (self.engines or self.breakers.down):  # Nothing listens for changes to the copies.
+            self.invalidator.drop_copies([EVERYTHING])
+        return True
 
 
 _lifetimes: weakref.WeakSet[Lifetime] = weakref.WeakSet()
+_engines: dict[Engine, Lifetime] = {}
+"""All that are open, so that what they hold is given back however their loop ends."""
 _closing: set[asyncio.Task[None]] = set()
 
 
@@ -171,16 +151,27 @@ def _close_soon(engine: Engine) -> None:
     task.add_done_callback(_closing.discard)
 
 
+def _reap(*, exiting: bool = False) -> None:
+    for engine, lifetime in _engines.copy().items():
+        dead = engine.is_dead or (exiting and not engine.loop.is_running())
+        if dead and lifetime._forget(engine):
+            engine.abandon()
+
+
 def _after_fork() -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((owing.copy(), _engines.copy())))
+    owing.clear()
+    _engines.clear()
     for lifetime in list(_lifetimes):
         lifetime.restart_after_fork()
 
 
 @atexit.register
 def _deliver_before_exit() -> None:
-    for lifetime in list(_lifetimes):
+    _reap(exiting=True)
+    for invalidator in owing.copy():
         try:
-            lifetime.flush()
+            invalidator.finish()
         except CacheError as error:
             log.error("Exiting with invalidations undelivered: %s", error)
 

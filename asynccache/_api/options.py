@@ -10,10 +10,10 @@ from typing import Any, TypeAlias, TypedDict
 from asynccache._api.templates import KeyTemplate, TagTemplate
 from asynccache._bloom.bitmap import MAX_BYTES, first_layer, layer_size
 from asynccache._core.atomics import LARGEST
+from asynccache._core.calls import Expiry
 from asynccache._core.local import LocalTier
-from asynccache._core.policy import Expiry
-from asynccache._core.process import Settings
-from asynccache._keys.names import UNTAGGED, Tags, entry_name, function_tag, tag_name
+from asynccache._core.settings import Settings
+from asynccache._keys.names import UNTAGGED, Tags, entry_names, function_tag, tag_name
 from asynccache._keys.template import Template
 from asynccache._locks.hold import Terms
 from asynccache._redis.endpoint import Target, parse_target
@@ -30,7 +30,7 @@ class CacheOptions(TypedDict, total=False):
     load_timeout: Duration | None
     redis_timeout: Duration
     max_loads: int | None
-    outage_loads: int
+    outage_loads: int | None
     max_queued_loads: int
     max_value_size: int
     trust_replicas: bool
@@ -46,7 +46,7 @@ def check_settings(options: CacheOptions) -> Settings:
         raise ValueError(
             f"namespace must be at most 100 letters, digits and any of _ . : / -, not {namespace!r}"
         )
-    local, max_loads = options["local"], options["max_loads"]
+    local, max_loads, in_outage = options["local"], options["max_loads"], options["outage_loads"]
     if not isinstance(local, bool | LocalTier):
         raise TypeError(f"local must be True, False or a LocalTier, not {type(local).__name__}")
     if not isinstance(options["redis_options"], Mapping | None):
@@ -58,7 +58,9 @@ def check_settings(options: CacheOptions) -> Settings:
         load_timeout=_limit(options["load_timeout"]),
         redis_timeout=checks.seconds("redis_timeout", options["redis_timeout"]),
         max_loads=None if max_loads is None else checks.count("max_loads", max_loads),
-        outage_loads=checks.count("outage_loads", options["outage_loads"], least=0),
+        outage_loads=None
+        if in_outage is None
+        else checks.count("outage_loads", in_outage, least=0),
         max_queued_loads=checks.count("max_queued_loads", options["max_queued_loads"], least=0),
         max_value_size=checks.count("max_value_size", options["max_value_size"]),
         trust_replicas=checks.flag("trust_replicas", options["trust_replicas"]),
@@ -143,8 +145,8 @@ def check_loader(loader: object) -> None:
     checks.function("loader", loader)
 
 
-def entry_names(keys: object) -> list[bytes]:
-    return [entry_name(key) for key in checks.texts("keys", keys)]
+def key_names(keys: object) -> list[bytes]:
+    return entry_names(checks.texts("keys", keys))
 
 
 def tag_names(tags: object) -> list[bytes]:
@@ -158,7 +160,7 @@ def tag_names(tags: object) -> list[bytes]:
 
 
 def keys_and_tags(keys: object, tags: object) -> list[bytes]:
-    return entry_names(keys) + tag_names(tags)
+    return key_names(keys) + tag_names(tags)
 
 
 def literal_tags(tags: object) -> Tags:

@@ -1,11 +1,9 @@
 """A Bloom filter that all processes share."""
 
 import asyncio
-import inspect
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
-from time import monotonic
 from typing import Protocol, TypeAlias
 from uuid import UUID
 
@@ -14,9 +12,10 @@ from asynccache._bloom.store import FilterStore
 from asynccache._keys.names import stored_name
 from asynccache._locks.lock import Lock
 from asynccache._support import checks
+from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheError, CacheUnavailable, LockTimeout, describe
 from asynccache._support.events import log
-from asynccache._support.tasks import Tasks
+from asynccache._support.tasks import Tasks, awaited
 
 Item: TypeAlias = str | int | bytes | UUID
 Items: TypeAlias = Iterable[Item] | AsyncIterable[Item]
@@ -130,8 +129,7 @@ class BloomFilter:
 
     async def _bitmap_of(self, items: Items | None) -> Bitmap:
         if items is None and self._source:
-            given = self._source()
-            items = await given if inspect.isawaitable(given) else given
+            items = await awaited(self._source())
         if isinstance(items, str | bytes) or not isinstance(items, Iterable | AsyncIterable):
             raise TypeError(f"A filter is built from an iterable, not a {type(items).__name__}")
         bitmap = Bitmap(*self._shape)

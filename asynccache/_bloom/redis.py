@@ -16,7 +16,7 @@ from asynccache._redis.server import Server
 from asynccache._store.redis.scripts import script
 
 
-def _constants(server: Server) -> Words:
+def _constants(server: Server, call: Call) -> Words:
     return server.epoch, MAX_BYTES
 
 

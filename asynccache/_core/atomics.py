@@ -1,18 +1,22 @@
 """Writes that depend on what is stored. They are sent once, and raise unless Redis confirms."""
 
-import asyncio
 import re
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
-from asynccache._core.lease import tag_life
-from asynccache._core.load import Loads
-from asynccache._core.lookup import UNREADABLE, Found, unreadable
-from asynccache._keys.names import UNTAGGED, Tags
-from asynccache._store.protocols import Life
+from asynccache._core.invalidator import Invalidator, Site
+from asynccache._core.reads import Found, Fresh, Reader, Unavailable
+from asynccache._core.settings import Settings
+from asynccache._core.writer import Writer
+from asynccache._keys.names import DURABLE, UNTAGGED, Tags
+from asynccache._store.versions import identities
+from asynccache._support.errors import CacheError
 from asynccache._values.codec import PLAIN, Serializer, serializer_for
-from asynccache._values.entry import Packed, pack_body
+from asynccache._values.entry import HEAD_SIZE, Entry, Packed, counter_prefix, pack_body, parse
 from asynccache._values.fidelity import Differs, compare
+
+T = TypeVar("T")
 
 LARGEST = 2**53 - 1
 """Lua's numbers are exact up to here."""
@@ -21,15 +25,27 @@ LARGEST = 2**53 - 1
 class Atomics:
     """Each reads and checks the entry here, where its tags can be, then has the store act only if
     the entry is still that one. If it is not, nothing has changed, and it starts over.
+
+    What they write is durable.
     """
 
-    def __init__(self, loads: Loads) -> None:
-        self._loads = loads
-        self._process = loads.process
-        self._entries = loads.store.entries
+    def __init__(
+        self,
+        settings: Settings,
+        site: Site,
+        reader: Reader,
+        writer: Writer,
+        invalidator: Invalidator,
+    ) -> None:
+        self._settings = settings
+        self._site = site
+        self._entries = site.store.entries
+        self._reader = reader
+        self._writer = writer
+        self._invalidator = invalidator
 
     async def add(self, name: bytes, value: Packed, ttl: float) -> bool:
-        while (found := await self._read(name)).expired_for >= 0:
+        while not isinstance(found := await self._read(name), Fresh):
             if await self._swap(name, found, value, ttl):
                 return True
         return False
@@ -45,58 +61,77 @@ class Atomics:
     async def increment(self, name: bytes, by: int, ttl: float) -> int:
         while True:
             found = await self._read(name)
-            entry = found.fresh_entry
-            if entry is None:
+            if not (isinstance(found, Fresh) and (entry := parse(found.raw))):
                 if await self._swap(name, found, serializer_for(None).pack(by), ttl):
                     return by
                 continue
-            encoding, _, payload = entry.value
+            encoding, fingerprint, payload = entry.value
             if encoding != PLAIN or not re.fullmatch(rb"-?\d+", payload):
                 raise TypeError("incr needs a key that holds an int, or nothing")
             if max(abs(int(payload)), abs(int(payload) + by)) > LARGEST:
                 raise OverflowError("A counter must stay between -(2**53 - 1) and 2**53 - 1")
+            prefix = wanted = counter_prefix(fingerprint, entry.label, entry.versions)
+            if DURABLE not in Tags.from_label(entry.label).names:
+                if not (stamp := await self._stamp(name, entry, found.fresh_for)):
+                    continue
+                wanted = counter_prefix(fingerprint, *stamp)
             try:
-                total = await self._entries.increment(name, entry.label + entry.tokens, by)
+                total = await self._entries.increment(name, by, prefix, wanted)
             finally:
                 self._changed(name)
             if total is not None:
                 return total
 
     async def _read(self, name: bytes, serializer: Serializer | None = None) -> Found:
-        process, find = self._process, self._loads.lookup.find
-        found = await find(name, UNTAGGED, serializer, adopt=True)
-        if found is UNREADABLE and not process.breakers.down:
-            # A queued invalidation would undo this write, so it goes first.
-            await asyncio.to_thread(process.courier.flush)
-            found = await find(name, UNTAGGED, serializer, adopt=True)
-        if found is UNREADABLE:
-            raise unreadable()
+        found = (await self._reader.read({name: UNTAGGED}, serializer, adopt=True))[name]
+        if isinstance(found, Unavailable):
+            await self._writer.wait_for_pending()
+            found = (await self._reader.read({name: UNTAGGED}, serializer, adopt=True))[name]
+        if isinstance(found, Unavailable):
+            raise found.error()
         return found
 
     async def _swap(self, name: bytes, found: Found, value: Packed, ttl: float) -> bool:
-        """An entry that is replaced passes on its tags."""
-        if len(value.payload) > (limit := self._process.settings.max_value_size):
+        if len(value.payload) > (limit := self._settings.max_value_size):
             raise ValueError(f"The value is larger than max_value_size ({limit} bytes)")
-        old = found.fresh_entry
-        tags = Tags.from_label(old.label) if old else UNTAGGED
-        keep = tag_life(ttl, self._process.settings.load_lease)
-        tokens = await self._entries.stamp(name, tags, keep)
-        if old and old.tokens != tokens:
+        old = parse(found.raw) if isinstance(found, Fresh) else None
+        if not (stamp := await self._stamp(name, old, ttl)):
             return False
+        row = name, pack_body(value, *stamp), (ttl, ttl), found.raw[:HEAD_SIZE]
         try:
-            body = pack_body(value, tags.label, tokens)
-            return await self._entries.put(name, body, Life(ttl, ttl), found.head)
+            return _only(await self._entries.put([row]))
         finally:
             self._changed(name)
 
+    async def _stamp(
+        self, name: bytes, old: Entry | None, ttl: float
+    ) -> tuple[bytes, bytes] | None:
+        """The label and tag versions of a durable entry that has the tags of `old`.
+
+        None if one of those has been invalidated since `old` was written.
+        """
+        before = Tags.from_label(old.label) if old else UNTAGGED
+        tags = before.durable()
+        versions = _only(await self._entries.stamp([name], tags, ttl + self._settings.load_lease))
+        now = dict(zip(tags.names, identities(versions), strict=True))
+        if old and identities(old.versions) != [now[tag] for tag in before.names]:
+            return None
+        return tags.label, versions
+
     def _changed(self, name: bytes) -> None:
-        self._process.drop_copies([name])
-        self._loads.revoke([name])
+        self._invalidator.drop_copies([name])
+        self._site.table.revoke([name])
+
+
+def _only(outcomes: Sequence[T | CacheError]) -> T:
+    if isinstance(outcome := outcomes[0], CacheError):
+        raise outcome
+    return outcome
 
 
 def _holds(found: Found, expected: Any) -> bool:
     """Whether `get` would give the expected value, which is None for no entry."""
-    value = found.value if found.expired_for < 0 else None
+    value = found.value if isinstance(found, Fresh) else None
     with suppress(Differs):
         if not compare(expected, value):  # Identical, even if it holds a NaN or defines no `==`.
             return True

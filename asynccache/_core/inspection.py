@@ -1,12 +1,12 @@
 """Describing an entry to a person. Its value is never decoded."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
-from asynccache._core.load import Loads
-from asynccache._core.lookup import UNREADABLE, unreadable
+from asynccache._core.driver import Driver
+from asynccache._core.reads import Fresh, Stale, Unavailable
 from asynccache._keys.names import UNTAGGED, Tags, is_implicit, text_of
+from asynccache._store.protocols import Store
 from asynccache._support.tokens import place_of
 from asynccache._values.entry import parse
 
@@ -26,15 +26,16 @@ class EntryInfo:
     """The host and process id of whoever is loading it."""
 
 
-async def inspect_entry(loads: Loads, name: bytes) -> EntryInfo:
-    holder = await loads.store.leases.holder(name)
-    loading = place_of(holder.holder) if holder else None
-    found = await loads.lookup.find(name, UNTAGGED, None)
-    entry = parse(found.raw)
+async def inspect_entry(store: Store, driver: Driver, name: bytes) -> EntryInfo:
+    loading = place_of(await store.leases.holders(name)) or None
+    found = (await driver.reader.read({name: UNTAGGED}, None))[name]
+    if isinstance(found, Unavailable):
+        raise found.error()
+    entry, size = parse(found.raw), len(found.raw)
     names = Tags.from_label(entry.label).names if entry else ()
     tags = tuple(text_of(tag) for tag in names if not is_implicit(tag))
-    if (age := found.expired_for) != math.inf:
-        return EntryInfo("fresh" if age < 0 else "stale", -age, len(found.raw), tags, loading)
-    if found is UNREADABLE:
-        raise unreadable()
-    return EntryInfo("invalid" if found.raw else "absent", None, len(found.raw), tags, loading)
+    if isinstance(found, Fresh):
+        return EntryInfo("fresh", found.fresh_for, size, tags, loading)
+    if isinstance(found, Stale):
+        return EntryInfo("stale", found.expired_at - driver.clock(), size, tags, loading)
+    return EntryInfo("invalid" if found.raw else "absent", None, size, tags, loading)

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from asynccache._core import scope
+from asynccache._core import context
 from asynccache._core.eviction import BoundedMap
 from asynccache._keys.names import EVERYTHING, Tags, is_entry
 from asynccache._support import checks
 from asynccache._values.codec import ABSENT, Serializer
 from asynccache._values.entry import Packed
 
-_current_scope = scope.current.get
+_current = context.current.get
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 _OVERHEAD = 500
@@ -39,7 +39,7 @@ class LocalTier:
         checks.seconds("max_staleness", self.max_staleness)
 
 
-class Mark(NamedTuple):
+class ReadVersion(NamedTuple):
     """The moment before a read or load began."""
 
     time: float
@@ -60,14 +60,14 @@ class Copy:
     shared_by: Serializer | None = None
 
 
-class Copies:
+class LocalCache:
     """Shared by all loops and threads.
 
     Drops are numbered and remembered for `max_staleness`. That keeps a read from filling the tier
     with a value that was dropped while it was under way:
 
-        reader: mark, read the old value ......... put (refused: dropped since the mark)
-        writer:                            drop
+        reader: version, read the old value ......... put (refused: dropped since then)
+        writer:                               drop
 
     It also spares an index by tag, since a copy's tags are checked when it is next asked for.
     """
@@ -83,7 +83,7 @@ class Copies:
         self._last_tag_drop = 0
         self._forgotten = 0
         """Drops up to this number may be missing from `_dropped`."""
-        self._dropped: OrderedDict[bytes, Mark] = OrderedDict()
+        self._dropped: OrderedDict[bytes, ReadVersion] = OrderedDict()
 
     def serve(self, name: bytes, tags: Tags, serializer: Serializer, adopt: bool = False) -> Any:
         """The value of a copy that may be used, or `ABSENT`. This is all of a local hit."""
@@ -93,7 +93,7 @@ class Copies:
         if copy.tags is not tags and not copy.tags.covers(tags):
             return ABSENT
         # A loader skips local copies: what it reads from one would be stored for a whole ttl.
-        if (within := _current_scope()) and (within.in_loader() or within.bypasses(self._cache)):
+        if (within := _current()) and (within.in_loader() or within.bypasses(self._cache)):
             return ABSENT
         if copy.checked < self._last_tag_drop:
             with self._lock:
@@ -110,15 +110,17 @@ class Copies:
             copy.shared_by = serializer
         return value
 
-    def mark(self) -> Mark:
-        return Mark(self._clock(), self._drops)
+    def version(self) -> ReadVersion:
+        return ReadVersion(self._clock(), self._drops)
 
-    def put(self, name: bytes, value: Packed, tags: Tags, mark: Mark, fresh_for: float) -> None:
-        expires = min(mark.time + self._max_staleness, self._clock() + fresh_for)
+    def put(
+        self, name: bytes, value: Packed, tags: Tags, version: ReadVersion, fresh_until: float
+    ) -> None:
+        expires = min(version.time + self._max_staleness, fresh_until)
         size = len(value.payload) + len(name) + 2 * len(tags.label) + _OVERHEAD
         with self._lock:
-            if mark.drops >= self._forgotten and not self._dropped_since(
-                mark.drops, (name, *tags.names)
+            if version.drops >= self._forgotten and not self._dropped_since(
+                version.drops, (name, *tags.names)
             ):
                 self._map.put(name, Copy(value, tags, expires, self._drops, size))
 
@@ -126,17 +128,17 @@ class Copies:
         """Drop entries and tags by name."""
         with self._lock:
             self._drops += 1
-            mark = self.mark()
+            version = self.version()
             for name in names:
-                self._dropped[name] = mark
+                self._dropped[name] = version
                 self._dropped.move_to_end(name)
                 if is_entry(name):
                     self._map.remove(name)
                 else:
-                    self._last_tag_drop = mark.drops
+                    self._last_tag_drop = version.drops
                     if name == EVERYTHING:
                         self._map.clear()
-            self._forget(mark.time - self._max_staleness)
+            self._forget(version.time - self._max_staleness)
 
     def _dropped_since(self, number: int, names: Iterable[bytes]) -> bool:
         dropped = self._dropped
@@ -145,11 +147,11 @@ class Copies:
     def _forget(self, before: float) -> None:
         """Copies older than `before` have expired, so drops that old no longer matter."""
         while self._dropped:
-            name, mark = next(iter(self._dropped.items()))
-            if mark.time >= before:
+            name, version = next(iter(self._dropped.items()))
+            if version.time >= before:
                 if len(self._dropped) <= _MAX_DROPS:
                     return
                 if not is_entry(name):  # It may still apply to some copy, and we cannot tell which.
                     self._map.clear()
             del self._dropped[name]
-            self._forgotten = mark.drops
+            self._forgotten = version.drops

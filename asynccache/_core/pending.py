@@ -1,107 +1,110 @@
-"""Invalidations that are owed to Redis: now, at a set time, or again after a failover."""
+"""The invalidator's lists: what is owed to Redis, and what may have to be repeated."""
 
-import heapq
 import math
 import threading
-from collections import deque
-from collections.abc import Callable, Container, Iterable, Sequence
-from time import monotonic
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from asynccache._keys.names import EVERYTHING, Tags
+from asynccache._store.protocols import NO_DURABLES, Delete
+from asynccache._support.clock import monotonic
 from asynccache._support.events import log
 
 MAX_PENDING = 100_000
-"""Beyond this many names, they are replaced by one `clear()`."""
-_RECENT_NAMES = 10_000
-_RECENT_FOR = 30.0
-"""Longer than a primary that is cut off from its cluster goes on taking writes, by default."""
+MAX_RECENT = 10_000
 
 
-class Debt(NamedTuple):
+class Owed(NamedTuple):
     ticket: int
+    durables: bytes | None
+    """Which durable values go too, as in `Delete`."""
     until: float
-    """A delete sent before this monotonic time may yet be undone by a write that is in doubt."""
-
-
-class Parcel(NamedTuple):
-    """Everything that was owed at one moment."""
-
-    debts: dict[bytes, Debt]
-    ticket: int
-    time: float
+    """A delete that is sent before this time may yet be undone by a write that is in doubt."""
 
 
 class Pending:
-    """Shared by all loops and threads. Until a name is paid, this process does not read it."""
+    """Invalidations that Redis has not confirmed. This process does not read those entries."""
 
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self.debts: dict[bytes, Debt] = {}
-        self.scheduled: list[tuple[float, Sequence[bytes]]] = []
-        self._recent: deque[tuple[float, bytes]] = deque(maxlen=_RECENT_NAMES)
-        self._clock = clock
+    def __init__(self) -> None:
+        self.names: dict[bytes, Owed] = {}
+        self.ticket = 0
+        """Grows with each `add`."""
         self._lock = threading.RLock()
-        self._ticket = 0
 
     def blocks(self, name: bytes, tags: Tags) -> bool:
-        debts = self.debts
-        return name in debts or any(tag in debts for tag in tags.names)
+        names = self.names
+        return name in names or any(tag in names for tag in tags.names)
 
-    def add(self, names: Iterable[bytes], doubt: float = 0.0) -> int:
-        """Returns a ticket, which grows with each call."""
+    def blocked(self, entries: Mapping[bytes, Tags]) -> Collection[bytes]:
+        if not self.names:
+            return ()
+        return {name for name, tags in entries.items() if self.blocks(name, tags)}
+
+    def add(self, rows: Iterable[Delete], doubt: float = 0.0) -> int:
         with self._lock:
-            self._ticket += 1
+            self.ticket += 1
             until = monotonic() + doubt
-            debts = self.debts
-            for name in names:
-                name = EVERYTHING if EVERYTHING in debts else name
-                earlier = debts.get(name)
-                debts[name] = Debt(self._ticket, max(until, earlier.until) if earlier else until)
-            if len(debts) > MAX_PENDING:
-                log.warning("Over %d invalidations are queued; they become a clear()", MAX_PENDING)
-                latest = max(debt.until for debt in debts.values())
-                self.debts = {EVERYTHING: Debt(self._ticket, latest)}
-            return self._ticket
+            for name, durables in rows:
+                owed = Owed(self.ticket, durables, until)
+                if earlier := self.names.get(name):
+                    if earlier.durables is None or durables == NO_DURABLES:
+                        durables = earlier.durables
+                    owed = Owed(self.ticket, durables, max(until, earlier.until))
+                self.names[name] = owed
+            return self.ticket
 
-    def parcel(self) -> Parcel:
+    def limit(self) -> bool:
+        """Replace too many names by one clear. True if it did."""
         with self._lock:
-            return Parcel(self.debts.copy(), self._ticket, monotonic())
+            if len(self.names) <= MAX_PENDING:
+                return False
+            log.warning(
+                "Over %d invalidations are queued. They become one of every entry in the "
+                "namespace, except durable values",
+                MAX_PENDING,
+            )
+            self.add([(EVERYTHING, NO_DURABLES)])
+            until = max(owed.until for owed in self.names.values())
+            self.names = {EVERYTHING: self.names[EVERYTHING]._replace(until=until)}
+            return True
 
-    def delivered(self, parcel: Parcel, failed: Container[bytes]) -> None:
+    def snapshot(self) -> tuple[dict[bytes, Owed], int]:
+        with self._lock:
+            return self.names.copy(), self.ticket
+
+    def delivered(self, sent: Mapping[bytes, Owed], sent_at: float) -> None:
         """Names that were added again meanwhile, or are still in doubt, stay."""
-        self.remember([name for name in parcel.debts if name not in failed])
         with self._lock:
-            for name, debt in parcel.debts.items():
-                if (
-                    self.debts.get(name) is debt
-                    and debt.until <= parcel.time
-                    and name not in failed
-                ):
-                    del self.debts[name]
+            for name, owed in sent.items():
+                if self.names.get(name) is not owed:
+                    continue
+                if owed.until <= sent_at:
+                    del self.names[name]
+                else:
+                    self.names[name] = owed._replace(durables=NO_DURABLES)
 
-    def schedule(self, names: Sequence[bytes], delay: float) -> None:
+
+class Recent:
+    """The latest changes that Redis confirmed, in case that primary had been deposed already."""
+
+    def __init__(self) -> None:
+        self._names: OrderedDict[bytes, tuple[float, bytes]] = OrderedDict()
+        """Each with its time, and the identity of what the user's invalidation removed."""
+        self._forgot_at = -math.inf
+        self._lock = threading.RLock()
+
+    def add(self, rows: Collection[tuple[bytes, bytes]]) -> None:
+        names, now = self._names, monotonic()
         with self._lock:
-            heapq.heappush(self.scheduled, (self._clock() + delay, names))
+            for name, identity in rows:
+                earlier = names.pop(name, None)
+                names[name] = now, identity or (earlier[1] if earlier else NO_DURABLES)
+            while len(names) > MAX_RECENT:
+                self._forgot_at = names.popitem(last=False)[1][0]
 
-    def next_due_in(self) -> float:
+    def since(self, time: float) -> list[Delete]:
+        """What to repeat. If some names from that time are forgotten, it is every entry."""
         with self._lock:
-            return max(0.0, self.scheduled[0][0] - self._clock()) if self.scheduled else math.inf
-
-    def fall_due(self, *, everything: bool = False) -> list[bytes]:
-        """Turn scheduled names whose time has come into debts, and return them."""
-        names: list[bytes] = []
-        with self._lock:
-            while self.scheduled and (everything or self.scheduled[0][0] <= self._clock()):
-                names += heapq.heappop(self.scheduled)[1]
-            if names:
-                self.add(names)
-        return names
-
-    def remember(self, names: Iterable[bytes]) -> None:
-        """Note what Redis has just confirmed, in case that primary had been deposed already."""
-        now = monotonic()
-        self._recent.extend([(now, name) for name in names])
-
-    def recent(self) -> list[bytes]:
-        since = monotonic() - _RECENT_FOR
-        return list({name for at, name in self._recent.copy() if at > since})
+            rows = [(name, identity) for name, (at, identity) in self._names.items() if at > time]
+            return [(EVERYTHING, NO_DURABLES), *rows] if self._forgot_at > time else [*rows]

@@ -1,97 +1,114 @@
-"""Writes and invalidations. One that Redis does not confirm becomes a queued delete."""
+"""Writes that replace whatever is stored."""
 
 import asyncio
-import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any
 
-from asynccache._core import scope
-from asynccache._core.lease import tag_life
-from asynccache._core.load import Loads
+from asynccache._core import context
+from asynccache._core.calls import Expiry
+from asynccache._core.invalidator import Invalidator, Site
+from asynccache._core.settings import Settings
 from asynccache._keys.names import Tags
-from asynccache._store.protocols import Life
+from asynccache._redis.timeout import SLOWEST_UPLOAD
+from asynccache._store.protocols import NO_DURABLES, Ttl
 from asynccache._support.errors import CacheError, CacheUnavailable
 from asynccache._support.events import Meter
-from asynccache._support.tasks import in_groups
+from asynccache._support.tasks import in_groups, in_turns
+from asynccache._values.codec import Serializer
 from asynccache._values.entry import Packed, pack_body
 
-
-class Write(NamedTuple):
-    name: bytes
-    value: Packed
-    life: Life | None
-    """None if the value is not to be stored."""
+Write = tuple[bytes, Packed, Ttl]
 
 
 class Writer:
-    def __init__(self, loads: Loads) -> None:
-        self._loads = loads
-        self._process = loads.process
-        self._entries = loads.store.entries
+    def __init__(
+        self, cache: object, settings: Settings, site: Site, invalidator: Invalidator
+    ) -> None:
+        self._cache = cache
+        self._settings = settings
+        self._site = site
+        self._invalidator = invalidator
 
     async def invalidate(self, names: Sequence[bytes]) -> bool:
-        """True once the store has confirmed. Cancelling the caller does not stop it."""
-        if self._process.breakers.down:
-            self._process.courier.send(names)
-            return False
+        return await self._invalidator.invalidate(self._site, names)
 
-        # If the loop ends first, the courier takes over.
-        hand_over = functools.partial(self._process.courier.send, names)
-        delivery = self._loads.tasks.spawn(self._delete(names), on_cancelled=hand_over)
-        self._process.drop_copies(names)
-        self._loads.revoke(names)
-        error = await asyncio.shield(delivery)
-        if error and not isinstance(error, CacheUnavailable):
-            raise error
-        return error is None
+    async def write(
+        self,
+        values: Iterable[tuple[bytes, Any]],
+        tags: Tags,
+        serializer: Serializer,
+        expiry: Expiry,
+        meter: Meter,
+        durable: bool = False,
+    ) -> bool:
+        """True if all were stored. Where one is not, the old value goes, unless it is durable."""
+        within = context.current.get()
+        bypassed = not durable and within is not None and within.bypasses(self._cache)
+        writes, refused = [], []
+        async for group in in_turns(values):
+            for name, value in group:
+                packed, ttl = serializer.pack(value), expiry.ttl_of(value)
+                if ttl and not bypassed and self._settings.fits(packed.payload, meter):
+                    writes.append((name, packed, ttl))
+                else:
+                    refused.append(name)
+        if refused and not durable:
+            names = [*refused, *(name for name, _, _ in writes)]
+            await self._invalidator.invalidate(self._site, names, NO_DURABLES)
+        stored = await self._put_all(writes, tags.durable() if durable else tags, meter, durable)
+        return stored and not refused
 
-    async def _delete(self, names: Sequence[bytes]) -> CacheError | None:
-        if failures := await self._entries.delete(names):
-            self._process.courier.send(list(failures))
-        self._confirmed([name for name in names if name not in failures])
-        return next(iter(failures.values()), None)
-
-    def _confirmed(self, names: Sequence[bytes]) -> None:
-        self._process.drop_copies(names)  # Again, for reads that overlapped the change.
-        self._process.pending.remember(names)
-
-    async def write(self, writes: Sequence[Write], tags: Tags, meter: Meter) -> bool:
-        """True if all were stored. Where one is not, the old value goes all the same."""
-        process = self._process
-        within = scope.current.get()
-        allowed = not (within and within.bypasses(process.observers)) and not process.breakers.down
-        stored = {
-            write.name: (write.value, write.life)
-            for write in writes
-            if allowed and write.life and process.fits(write.value.payload, meter.name)
-        }
-        if len(stored) == len(writes):
-            return await self._put(stored, tags)
-        await self.invalidate([write.name for write in writes])
-        await self._put(stored, tags)
-        return False
-
-    async def _put(self, stored: dict[bytes, tuple[Packed, Life]], tags: Tags) -> bool:
-        if not stored:
-            return True
-        process, entries, names = self._process, self._entries, list(stored)
-        keep = tag_life(max(life.kept for _, life in stored.values()), process.settings.load_lease)
-        unconfirmed = set(names)
-
-        async def put(name: bytes) -> None:
-            value, life = stored[name]
+    async def wait_for_pending(self) -> None:
+        """A queued invalidation would undo a later write, so it goes first."""
+        if not self._invalidator.breakers.down:
             with suppress(CacheUnavailable):
-                tokens = await entries.stamp(name, tags, keep)
-                await entries.put(name, pack_body(value, tags.label, tokens), life)
-                unconfirmed.remove(name)
+                await asyncio.to_thread(self._invalidator.flush)
 
-        process.drop_copies(names)
+    async def _put_all(self, writes: list[Write], tags: Tags, meter: Meter, durable: bool) -> bool:
+        invalidator, names = self._invalidator, [name for name, _, _ in writes]
+        unconfirmed, doubt = set(names), 0.0
+
+        async def put(group: Sequence[Write]) -> list[CacheError | bool]:
+            nonlocal doubt
+            entries, own = self._site.store.entries, [name for name, _, _ in group]
+            keep = max(ttl[1] for _, _, ttl in group) + self._settings.load_lease
+            stamps = await entries.stamp(own, tags, keep)
+            rows = [
+                (name, pack_body(value, tags.label, stamp), ttl, None)
+                for (name, value, ttl), stamp in zip(group, stamps, strict=True)
+                if not (isinstance(stamp, CacheError) or name in blocked)
+            ]
+            if not rows:
+                return [stamp for stamp in stamps if isinstance(stamp, CacheError)]
+            # An unanswered write may still land, until the deadline that it carries.
+            size = sum(len(body) for _, body, _, _ in rows)
+            doubt = max(doubt, self._settings.redis_timeout + size / SLOWEST_UPLOAD)
+            outcomes = await entries.put(rows)
+            unconfirmed.difference_update(
+                row[0] for row, outcome in zip(rows, outcomes, strict=True) if outcome is True
+            )
+            return outcomes
+
+        blocked: Collection[bytes] = ()
+        invalidator.drop_copies(names)
         try:
-            await in_groups(put, names)
+            if invalidator.pending.blocked(wanted := dict.fromkeys(names, tags)):
+                await self.wait_for_pending()
+                blocked = invalidator.pending.blocked(wanted)
+            outcomes = await in_groups(put, writes)
+        except asyncio.CancelledError:
+            if unconfirmed and not durable:  # It follows the writes on their connection.
+                invalidator.start(self._site, list(unconfirmed), NO_DURABLES, doubt)
+            raise
         finally:
-            if unconfirmed:  # The write may still land, until the deadline that it carries.
-                process.courier.send(list(unconfirmed), doubt=process.settings.redis_timeout)
-            self._confirmed(names)
-            self._loads.revoke(names)
-        return not unconfirmed
+            invalidator.overwritten(self._site, names)
+        if not unconfirmed:
+            return True
+        meter.unstored("unavailable", len(unconfirmed))
+        if not durable:
+            invalidator.queue(list(unconfirmed), NO_DURABLES, doubt)
+        for outcome in outcomes:
+            if isinstance(outcome, CacheError) and not isinstance(outcome, CacheUnavailable):
+                raise outcome
+        return False

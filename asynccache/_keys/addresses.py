@@ -12,12 +12,14 @@ from asynccache._keys.binding import Arguments, Keywords
 from asynccache._keys.names import Tags, entry_name
 from asynccache._keys.scheme import KeyScheme
 
-Address: TypeAlias = tuple[bytes, Tags]
+Address: TypeAlias = tuple[bytes, Tags, "AddressOf | None"]
+"""A name and tags, and how to work them out again if the arguments are such as can change."""
+AddressOf: TypeAlias = Callable[[Arguments, Keywords], Address]
 
 _REMEMBERED = 4096
 _LONGEST_TEXT = 200
 
-_SIMPLE = frozenset({int, str, type(None), UUID, date})
+SIMPLE = frozenset({int, str, type(None), UUID, date})
 """Values of exactly these types never change, and if they are equal they have the same key."""
 
 
@@ -33,21 +35,21 @@ class Addresses:
                 f"({name} if _type_({name}) in _simple_ else _other_({name}))"
                 for name in scheme.inputs
             ]
-            scope = {"_type_": type, "_simple_": _SIMPLE, "_other_": _other}
+            scope = {"_type_": type, "_simple_": SIMPLE, "_other_": _other}
             if scope.keys().isdisjoint(scheme.parameters.names):
                 self.handle_of = scheme.parameters.compile(f"({', '.join(parts)})", scope)
 
     def work_out(self, args: Arguments, kwargs: Keywords) -> Address:
         scheme = self._scheme
         values = scheme.values_of(*args, **kwargs)
-        address = entry_name(scheme.key(values)), scheme.fixed_tags or scheme.tags(values)
+        name, tags = entry_name(scheme.key(values)), scheme.fixed_tags or scheme.tags(values)
         handle = self.handle_of(*args, **kwargs)
         for part in handle if type(handle) is tuple else (handle,):
             if part is _UNKNOWABLE or (type(part) is str and len(part) > _LONGEST_TEXT):
-                return address
+                return name, tags, self.work_out
         if len(self.known) >= _REMEMBERED:
             self.known.clear()
-        self.known[handle] = address
+        address = self.known[handle] = name, tags, None
         return address
 
 

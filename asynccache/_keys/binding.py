@@ -67,13 +67,6 @@ class Parameters:
                 args.append(value)
         return args, kwargs
 
-    def spread(self, name: str, value: Any) -> Collection[Any]:
-        """The arguments that make up a parameter's value: several for `*args` and `**kwargs`."""
-        kind = self._signature.parameters[name].kind
-        if kind is Parameter.VAR_KEYWORD:
-            return list(value.values())
-        return list(value) if kind is Parameter.VAR_POSITIONAL else [value]
-
     def check_accepted_by(self, option: str, function: Callable[..., Any]) -> None:
         """Raise unless `function` can be called as `call_of` would call it."""
         args, kwargs = self.call_of([{} if p.kind in _VARIADIC else None for p in self._all])

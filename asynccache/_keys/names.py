@@ -6,7 +6,8 @@ limiter's bucket, and `b`, `n` and `j` for a filter, its next version and its jo
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from hashlib import blake2b
 from typing import TypeAlias
 
@@ -32,6 +33,15 @@ def entry_name(key: str) -> bytes:
     return stored_name(b"v", key)
 
 
+def entry_names(keys: Sequence[str]) -> list[bytes]:
+    """`entry_name` for each key. Short keys that need no escape are encoded all at once."""
+    joined = "".join(keys)
+    simple = joined.isascii() and not ("\\" in joined or "}" in joined or "\n" in joined)
+    if keys and simple and max(map(len, keys)) <= _LONGEST:
+        return ("v:{" + "}\nv:{".join(keys) + "}").encode().split(b"\n")
+    return list(map(entry_name, keys))
+
+
 def is_entry(name: bytes) -> bool:
     return name.startswith(b"v:")
 
@@ -41,8 +51,8 @@ def sibling(kind: bytes, name: bytes) -> bytes:
     return kind + name[1:]
 
 
-def lease_name(entry: bytes) -> bytes:
-    return b"l" + entry[1:]
+def lease_names(entries: Iterable[bytes]) -> list[bytes]:
+    return [b"l" + entry[1:] for entry in entries]
 
 
 def text_of(name: bytes) -> str:
@@ -64,27 +74,37 @@ def function_tag(family: str) -> bytes:
 EVERYTHING = b"all"
 """The implicit tag on every entry, which `clear()` deletes."""
 
+DURABLE = b"f:{durable}"
+"""The implicit tag that marks a durable value. Nothing invalidates it, and no function has it."""
+
 
 def is_implicit(name: bytes) -> bool:
     return name == EVERYTHING or name.startswith(b"f:")
 
 
 class Tags:
-    """The tags of an entry, in a fixed order, with `EVERYTHING` first."""
+    """The tag names of an entry, in a fixed order, with `EVERYTHING` first."""
 
     __slots__ = ("label", "names", "wanted")
 
     def __init__(self, names: Iterable[bytes] = ()) -> None:
         self.names = (EVERYTHING, *sorted(set(names) - {EVERYTHING}))
-        self.wanted = dict.fromkeys(self.names)
         self.label = b"\n".join(self.names)
+        """The names as an entry records them."""
+        self.wanted: Values = dict.fromkeys(self.names)
+        """What to read together with the entry."""
 
     def covers(self, other: "Tags") -> bool:
-        return self.label == other.label or self.wanted.keys() >= other.wanted.keys()
+        return self.label == other.label or set(self.names).issuperset(other.names)
 
-    @classmethod
-    def from_label(cls, label: bytes) -> "Tags":
-        return cls(label.split(b"\n"))
+    def durable(self) -> "Tags":
+        return Tags((*self.names, DURABLE))
+
+    @staticmethod
+    @lru_cache(1024)
+    def from_label(label: bytes) -> "Tags":
+        return Tags(label.split(b"\n"))
 
 
 UNTAGGED = Tags()
+UNTAGGED.wanted[DURABLE] = None  # So that reading a durable value by key takes one round trip.

@@ -1,16 +1,12 @@
 """From a call to its key and tags."""
 
-from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
-from uuid import UUID
 
-from asynccache._keys.binding import Arguments, Keywords, Parameters
+from asynccache._keys.binding import Parameters
 from asynccache._keys.identity import identify_argument, qualified_name
 from asynccache._keys.names import Tags, function_tag, tag_name
 from asynccache._keys.template import Template
-
-_FIXED = frozenset({int, str, bool, type(None), UUID})
 
 
 class KeyScheme:
@@ -54,8 +50,7 @@ class KeyScheme:
             whole = {field.root for field in template.fields if not field.attribute}
             _check_coverage(key, names, self.keyed, ignore, vary)
             self.tag = function_tag(template.family)
-        self._whole = [name in whole for name in parameters.names]
-        self.keys_everything = all(self._whole)
+        self.keys_everything = whole.issuperset(parameters.names)
 
         templates = [Template(tag, exact=False) for tag in tags]
         self.tagged = {field.root for template in templates for field in template.fields}
@@ -80,26 +75,13 @@ class KeyScheme:
         values = self.parameters.partial_values(args, kwargs, needed)
         return [*values, *(get() for get in self._getters)]
 
+    def keys(self, values: Sequence[Any], index: int, ids: Iterable[Any]) -> list[str]:
+        """The key with each of the `ids` in the place of one value."""
+        own, key = list(values), self.key
+        return [key(own) for own[index] in ids]
+
     def tags(self, values: Sequence[Any]) -> Tags:
         return Tags([self.tag, *(tag_name(text(values)) for text in self._tag_texts)])
-
-    def snapshot(self, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
-        """Copy the keyed arguments, for a load that outlives a caller who may change them."""
-        if _FIXED.issuperset(map(type, (*args, *kwargs.values()))):
-            return args, kwargs
-        return deepcopy((args, kwargs), self._borrowed(self.parameters.values_of(*args, **kwargs)))
-
-    def copy_keyed(self, values: list[Any]) -> list[Any]:
-        """As `snapshot`, for values."""
-        return deepcopy(values, self._borrowed(values))
-
-    def _borrowed(self, values: Sequence[Any]) -> dict[int, Any]:
-        """What is not to be copied, as a memo for `deepcopy`."""
-        kept: dict[int, Any] = {}
-        for name, value, whole in zip(self.parameters.names, values, self._whole, strict=False):
-            if not whole:
-                kept |= {id(item): item for item in self.parameters.spread(name, value)}
-        return kept
 
     def _automatic_key(self, values: Sequence[Any]) -> str:
         parts = [

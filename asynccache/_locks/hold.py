@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from asynccache._locks.watchdog import Watchdog
 from asynccache._support.errors import LockLost
 from asynccache._support.events import Meter
 from asynccache._support.tasks import Tasks
-from asynccache._support.watchdog import Watchdog
 
 
 class Terms(NamedTuple):

@@ -1,5 +1,8 @@
 """Locks on Redis."""
 
+import asyncio
+from collections.abc import Sequence
+
 from asynccache._keys.names import sibling, text_of
 from asynccache._locks.store import OFFER_WINDOW, Attempt, HeldLock
 from asynccache._redis.batch import Call
@@ -57,7 +60,7 @@ class RedisLocks:
                 scan = Call(None, (), (b"SCAN", cursor or 0, b"MATCH", pattern, b"COUNT", 1000))
                 ((cursor, keys),) = await shard.pipeline.run([scan])
                 names |= {key[offset:] for key in keys}
-        states = await in_groups(self._state, ordered := sorted(names))
+        states = await in_groups(self._states, ordered := sorted(names))
         return [
             HeldLock(text_of(name), place_of(token), remaining / 1000, waiters)
             for name, (token, remaining, waiters) in zip(ordered, states, strict=True)
@@ -66,6 +69,9 @@ class RedisLocks:
 
     def identity(self) -> bytes:
         return self._router.server_of(b"").run_id
+
+    async def _states(self, names: Sequence[bytes]) -> list[tuple[bytes, int, int]]:
+        return await asyncio.gather(*map(self._state, names))
 
     async def _state(self, name: bytes) -> tuple[bytes, int, int]:
         call = Call(_STATE, (name, sibling(b"q", name)), ())

@@ -108,7 +108,7 @@ class Waiting:
         loop = self.tasks.loop
         deadline, queued_at = loop.time() + wait, None
         while not self._closed:
-            news = line.waiters[token] = loop.create_future()
+            woken = line.waiters[token] = loop.create_future()
             since = loop.time()
             attempt = await self.locks.acquire(name, token, lease, queue=wait > 0)
             if self._closed:
@@ -126,7 +126,7 @@ class Waiting:
             self._store.listen()
             try:
                 async with asyncio.timeout_at(None if deadline == math.inf else deadline):
-                    await news
+                    await woken
             except TimeoutError:
                 return None
         raise CacheUnavailable("The cache was closed while this call waited for a lock")
@@ -163,8 +163,8 @@ class Waiting:
             hold.lose("the cache was closed")
         self.on_subscription(False)
 
-    def on_message(self, news: bytes, name: bytes) -> None:
-        if news == Message.OFFERED:
+    def on_message(self, message: bytes, name: bytes) -> None:
+        if message == Message.OFFERED:
             name, brace, token = name.partition(b"}")
             if line := self.lines.get(name + brace):
                 line.look_within(OFFER_WINDOW)

@@ -1,21 +1,25 @@
 """The reads and script calls that go to Redis in one write."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha1
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
-from asynccache._keys.names import Values
+from asynccache._keys.names import Tags, Values
 from asynccache._redis.server import Server
+from asynccache._support.errors import CacheError
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 Words: TypeAlias = tuple[bytes | int, ...]
+Preamble: TypeAlias = Callable[[Server, "Call"], Words]
 
-MAX_READS = 128
-MAX_CALLS = 64
+MAX_KEYS = 128
 MAX_BYTES = 1 << 20
-"""A batch is full at any of these. Redis then works on it while the loop fills the next, and no
-batch keeps either busy for long."""
+"""A batch is full at either. Redis then works on it while the loop fills the next, and no batch
+keeps either busy for long."""
 
 
 class Script:
@@ -25,9 +29,7 @@ class Script:
     when the server is known.
     """
 
-    def __init__(
-        self, source: bytes, preamble: Callable[[Server], Words] | None, stores: bool
-    ) -> None:
+    def __init__(self, source: bytes, preamble: Preamble | None, stores: bool) -> None:
         self.source = source
         self.sha = sha1(source, usedforsecurity=False).hexdigest().encode()
         self.preamble = preamble
@@ -44,6 +46,23 @@ class Call:
     home: bytes | int | None = None
     """On a cluster, its keys lie beside this name or in this partition. By default, its first."""
     prefix: bytes = b""
+    size: int = 0
+    """The bytes in its arguments, where those may be many."""
+
+
+class Reply:
+    """What one `MGET` found, and the state of the server that answered it."""
+
+    __slots__ = ("epoch", "now", "promoted", "stamp", "tags", "values")
+
+    def __init__(self, values: Values, now: float, epoch: bytes, promoted: bool) -> None:
+        self.values = values
+        self.now = now
+        self.epoch = epoch
+        self.promoted = promoted
+        self.tags: Tags | None = None
+        self.stamp: bytes | None = None
+        """The stamp of a valid entry with `tags`. Readers note it here, as most have the same."""
 
 
 @dataclass(slots=True)
@@ -51,7 +70,7 @@ class Read:
     """One `MGET`, and those who wait for it."""
 
     keys: Values = field(default_factory=dict)
-    readers: list[asyncio.Future[Values]] = field(default_factory=list)
+    readers: list[asyncio.Future[Reply]] = field(default_factory=list)
     last: Values | None = None
 
 
@@ -71,7 +90,7 @@ class Batch:
         self.earlier: dict[Call, Any] = {}
         """In a batch that repeats some calls, the replies to the rest."""
         self.requests: list[tuple[asyncio.Future[list[Any]], Sequence[Call]]] = []
-        self.room = MAX_READS
+        self.room = MAX_KEYS
         self.size = self.expected = 0
         self.sent_at = 0.0
         self.sampling = self.repeated = False
@@ -81,8 +100,8 @@ class Batch:
         """A call that is added twice is run once."""
         for call in calls:
             self.calls[call] = None
-        if calls and (args := calls[-1].args) and type(last := args[-1]) is bytes:
-            self.size += len(last)  # What may be large is the last argument of the last call.
+            self.room -= max(2, len(call.keys))
+            self.size += call.size
 
     def fail(self, error: Exception) -> None:
         for read in self.reads.values():
@@ -99,3 +118,19 @@ def fail(future: asyncio.Future[Any], error: Exception) -> None:
         copy.__cause__ = error.__cause__
         future.set_exception(copy)
         future.exception()  # A waiter that is cancelled now is no reason for asyncio to log it.
+
+
+async def ask_each(ask: Callable[[T], Awaitable[U]], items: Iterable[T]) -> list[U | CacheError]:
+    """The answer or the error for each item. `ask` sends at once, so they share a round trip."""
+    outcomes: list[Any] = []
+    for item in items:
+        try:
+            outcomes.append(ask(item))
+        except CacheError as error:
+            outcomes.append(error)
+    for index, outcome in enumerate(outcomes):
+        try:
+            outcomes[index] = outcome if isinstance(outcome, CacheError) else await outcome
+        except CacheError as error:
+            outcomes[index] = error
+    return outcomes

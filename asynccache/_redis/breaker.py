@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from enum import Enum
 from typing import Protocol
 
-from asynccache._redis.faults import Full
+from asynccache._redis.faults import Full, Refused
 from asynccache._support.errors import CacheError, CacheUnavailable
 
 SOLE = ""
@@ -36,8 +36,12 @@ class Breaker:
         self.health = Health.UP
         self.down = False
         self.cause = ""
+        self.connections: set[object] = set()
+        """The pipelines that are connected to the shard."""
+        self.epoch: bytes | None = None
+        self.changes = 0
+        """How many new primaries the process has learned of."""
         self._breakers = breakers
-        self._epoch: bytes | None = None
 
     def failed(self, error: CacheError) -> None:
         if isinstance(error, CacheUnavailable):
@@ -49,11 +53,22 @@ class Breaker:
 
     def met(self, epoch: bytes, promoted: bool) -> None:
         """A connection has learned which server it talks to."""
-        known, self._epoch = self._epoch, epoch
+        known, self.epoch = self.epoch, epoch
         if known not in (None, epoch):
+            self.changes += 1
             self._breakers.watcher.on_new_primary(promoted)
+        elif known is None and self.down:
+            self._breakers.watcher.on_new_primary(promoted=False)
+
+    def deposed(self) -> None:
+        """A replica has been promoted, and no connection has reached it yet."""
+        self.epoch = None
+        self.changes += 1
+        self._breakers.watcher.on_new_primary(promoted=True)
 
     def _move(self, error: CacheError | None, *, upwards: bool) -> None:
+        if isinstance(error, Refused) and self.connections:
+            return
         health = Health.FULL if isinstance(error, Full) else Health.DOWN if error else Health.UP
         breakers = self._breakers
         with breakers.lock:
@@ -70,8 +85,10 @@ class Breaker:
 class Breakers:
     """A breaker for each shard."""
 
-    def __init__(self, watcher: Watcher) -> None:
-        self.watcher = watcher
+    watcher: Watcher
+    """To be set before the first connection."""
+
+    def __init__(self) -> None:
         self.lock = threading.Lock()
         self.shards = {SOLE: Breaker(self)}
         """Replaced, never changed, so that it can be read without the lock."""

@@ -1,12 +1,12 @@
 """Routing on Redis Cluster."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context
 from typing import Any
 
 from asynccache._keys.names import Values
-from asynccache._redis.batch import Call
+from asynccache._redis.batch import Call, Reply, ask_each
 from asynccache._redis.breaker import SOLE, Breaker, Breakers, Health
 from asynccache._redis.endpoint import Endpoint
 from asynccache._redis.faults import Redirected, Refusal
@@ -46,18 +46,38 @@ class ClusterRouter:
         """No shard is known to be down."""
         return self._breakers.health is not Health.DOWN
 
-    async def read(self, name: bytes, others: Values) -> Values:
-        return (await self.fetch(name, others))[0]
+    async def read(self, name: bytes, others: Values) -> Reply:
+        return await self._read(partition_of(name), name, others)
 
-    async def fetch(self, name: bytes, others: Values) -> tuple[Values, Server]:
-        """The values, and the server that gave them, which the map may no longer name."""
+    async def read_each(self, wanted: dict[int, Values]) -> dict[int, Reply | CacheError]:
+        """For each partition, the values of some of its names or its error."""
+
+        def again(partition: int) -> Awaitable[Reply]:
+            return self._read(partition, next(iter(wanted[partition])), wanted[partition])
+
+        def send(partition: int) -> Awaitable[Reply]:
+            names, pipeline = wanted[partition], self._shard(partition).pipeline
+            return pipeline.read(self._prefixes[partition], next(iter(names)), names)
+
+        try:
+            await self._discover()
+        except CacheError as error:
+            return dict.fromkeys(wanted, error)
+        replies = dict(zip(wanted, await ask_each(send, wanted), strict=True))
+        moved = [partition for partition, reply in replies.items() if type(reply) is Redirected]
+        if moved:
+            tasks = await asyncio.gather(*(ask_each(again, [partition]) for partition in moved))
+            replies |= zip(moved, (reply for (reply,) in tasks), strict=True)
+        return replies
+
+    async def _read(self, partition: int, name: bytes, others: Values) -> Reply:
         if not self._directory.owners:
             await self._discover()
-        partition, attempt = partition_of(name), 0
+        attempt = 0
         while True:
             pipeline = self._shard(partition).pipeline
             try:
-                return await pipeline.read(self._prefixes[partition], name, others), pipeline.server
+                return await pipeline.read(self._prefixes[partition], name, others)
             except Redirected as redirected:
                 if (attempt := attempt + 1) == _REDIRECTIONS:
                     raise
@@ -73,11 +93,10 @@ class ClusterRouter:
 
     async def run_each(self, calls: Sequence[Call]) -> list[Any]:
         """For each call its reply or its error, so that a dead shard fails only its own."""
-        if not self._directory.owners:
-            try:
-                await self._discover()
-            except CacheError as error:
-                return [error] * len(calls)
+        try:
+            await self._discover()
+        except CacheError as error:
+            return [error] * len(calls)
         replies: dict[Call, Any] = {}
         left = list(calls)
         for attempt in range(_REDIRECTIONS):
@@ -96,18 +115,13 @@ class ClusterRouter:
         groups: dict[Shard, list[Call]] = {}
         for call in calls:
             groups.setdefault(self._place(call), []).append(call)
+        answers = await ask_each(lambda shard: shard.pipeline.run(groups[shard]), groups)
         replies: dict[Call, Any] = {}
-        sent = []
-        for shard, group in groups.items():
-            try:
-                sent.append((group, shard.pipeline.run(group)))
-            except CacheError as error:
-                replies |= dict.fromkeys(group, error)
-        for group, answer in sent:
-            try:
-                replies |= zip(group, await answer, strict=True)
-            except CacheError as error:
-                replies |= dict.fromkeys(group, error)
+        for group, answer in zip(groups.values(), answers, strict=True):
+            if isinstance(answer, CacheError):
+                replies |= dict.fromkeys(group, answer)
+            else:
+                replies |= zip(group, answer, strict=True)
         return replies
 
     async def run_replicated(self, call: Call) -> Any:
@@ -137,8 +151,7 @@ class ClusterRouter:
         return Subscription(self._any_node, channels, self.timeout, on_message, on_change)
 
     async def _any_node(self) -> Endpoint:
-        if not self._directory.owners:
-            await self._discover()
+        await self._discover()
         return self._directory.any_primary()
 
     async def probe(self, call: Callable[[], Call]) -> None:
@@ -161,6 +174,10 @@ class ClusterRouter:
                 self._probes[shard] = asyncio.create_task(shard.probe(probe), context=Context())
         patience = self.timeout if self._breakers.down else _PROBE_PATIENCE
         await asyncio.wait([self._refresh(), *self._probes.values()], timeout=patience)
+
+    def shut_down(self) -> None:
+        for shard in self._shards.values():
+            shard.shut_down()
 
     async def aclose(self) -> None:
         self._closed = True
@@ -203,6 +220,8 @@ class ClusterRouter:
         return True
 
     async def _discover(self) -> None:
+        if self._directory.owners:
+            return
         breaker = self._breakers.shards.get(SOLE)
         if breaker and breaker.down:
             raise CacheUnavailable(breaker.cause)

@@ -1,13 +1,16 @@
 """One open socket that speaks the Redis protocol."""
 
 import asyncio
+import socket
+import sys
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import hiredis
 
 from asynccache._redis.endpoint import Endpoint
-from asynccache._redis.faults import Refusal, from_connect
+from asynccache._redis.faults import Refusal, Refused, from_connect
 from asynccache._support.errors import CacheError, CacheUnavailable
 
 Locate: TypeAlias = Callable[[], Awaitable[Endpoint]]
@@ -16,6 +19,20 @@ Locate: TypeAlias = Callable[[], Awaitable[Endpoint]]
 _INCOMPLETE = object()
 
 pack_command: Callable[[tuple[bytes | int, ...]], bytes] = hiredis.pack_command  # type: ignore[assignment]
+
+
+if sys.platform == "linux":
+    import fcntl
+    import termios
+
+    def _unacknowledged(descriptor: int) -> int:
+        """The bytes that the system has yet to deliver. It may hold megabytes."""
+        return int.from_bytes(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+
+else:
+
+    def _unacknowledged(descriptor: int) -> int:
+        return 0
 
 
 class Connection(asyncio.Protocol):
@@ -34,7 +51,7 @@ class Connection(asyncio.Protocol):
         self._parser = hiredis.Reader(replyError=Refusal, notEnoughData=_INCOMPLETE)  # type: ignore[arg-type]
         self._stream: asyncio.StreamWriter | None = None
         self._heard = False
-        self._backlog = 0
+        self._backlog = 0, 0
 
     async def open(self, endpoint: Endpoint) -> None:
         self.address = endpoint.address
@@ -46,7 +63,7 @@ class Connection(asyncio.Protocol):
         # redis-py has no public way to give up its stream.
         stream, connection._writer, connection._reader = connection._writer, None, None
         if stream is None or stream.is_closing():
-            raise self._closed()
+            raise Refused(*self._closed().args)
         stream.transport.set_protocol(self)
         self._stream = stream
 
@@ -59,11 +76,22 @@ class Connection(asyncio.Protocol):
             self._stream.write(data)
 
     def progressed(self) -> bool:
-        """Whether, since this was last asked, bytes have arrived or our backlog has shrunk."""
-        backlog = self._stream.transport.get_write_buffer_size() if self._stream else 0
-        moved = self._heard or backlog < self._backlog
+        """Whether, since this was last asked, bytes have arrived or some of ours have left."""
+        backlog = 0, 0
+        if self._stream and self.is_open:
+            transport = self._stream.transport
+            with suppress(OSError):
+                in_system = _unacknowledged(transport.get_extra_info("socket").fileno())
+                backlog = transport.get_write_buffer_size(), in_system
+        moved = self._heard or backlog[0] < self._backlog[0] or backlog[1] < self._backlog[1]
         self._heard, self._backlog = False, backlog
         return moved
+
+    def shut_down(self) -> None:
+        """Hang up without the loop, which `close` needs."""
+        if self._stream and (raw := self._stream.get_extra_info("socket")):
+            with suppress(OSError):
+                raw.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         """Hang up, dropping what is unsent. No callback follows."""

@@ -9,6 +9,14 @@ class Full(CacheUnavailable):
     """Redis is at `maxmemory`: it refuses to store, but still reads and deletes."""
 
 
+class Refused(CacheUnavailable):
+    """A new connection could not be made. Those that are open may work, as at `maxclients`."""
+
+
+class CrossSlot(Misconfigured):
+    """The server ran nothing, since the keys of one command lie in different slots."""
+
+
 class Redirected(CacheUnavailable):
     """A cluster node ran nothing, since the keys have moved or are moving. It is not at fault."""
 
@@ -40,6 +48,7 @@ _WRONG_SETUP = {
     "unknown command 'TIME'": "it seems to be a Sentinel: use a redis+sentinel:// URL",
     "No such master": "this Sentinel knows no service of the name in the URL",
 }
+_TROUBLES = {"OOM command not allowed": Full, "max number of clients": Refused}
 
 
 def from_refusal(address: str, refusal: Refusal) -> CacheError:
@@ -47,8 +56,9 @@ def from_refusal(address: str, refusal: Refusal) -> CacheError:
     text = _without_arguments(refusal.text).replace("`", "'")[:200]
     for sign, cause in _WRONG_SETUP.items():
         if sign in text:
-            return Misconfigured(f"Redis at {address} refuses this cache: {cause} ({text})")
-    kind = Full if "OOM command not allowed" in text else CacheUnavailable
+            wrong = CrossSlot if sign == "CROSSSLOT" else Misconfigured
+            return wrong(f"Redis at {address} refuses this cache: {cause} ({text})")
+    kind = next((kind for sign, kind in _TROUBLES.items() if sign in text), CacheUnavailable)
     return kind(f"Redis at {address} answered: {text}")
 
 
@@ -63,7 +73,7 @@ def from_connect(address: str, error: Exception) -> CacheError:
         # Anything else comes from a credential provider, whose message may hold a secret.
         known = isinstance(error, exceptions.RedisError)
         cause = _without_arguments(str(error)) if known else type(error).__name__
-        return CacheUnavailable(f"Cannot connect to Redis at {address}: {cause}")
+        return Refused(f"Cannot connect to Redis at {address}: {cause}")
     return Misconfigured(f"Redis at {address} refuses this cache: {problem}. Check the URL.")
 
 

@@ -12,7 +12,6 @@ import re
 import threading
 from collections.abc import Sequence
 from itertools import count
-from time import monotonic
 from typing import NamedTuple
 from zlib import crc32
 
@@ -21,6 +20,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from asynccache._redis.breaker import Breakers
 from asynccache._redis.endpoint import Endpoint, Target
 from asynccache._redis.nodes import ask, query_nodes
+from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheUnavailable
 
 PARTITIONS = 1024

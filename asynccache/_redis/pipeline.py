@@ -5,16 +5,16 @@ from asyncio import Future
 from collections import deque
 from collections.abc import Sequence
 from contextvars import Context
-from time import monotonic
 from typing import Any
 
 from asynccache._keys.names import Values
-from asynccache._redis.batch import MAX_BYTES, MAX_CALLS, Batch, Call, Read, Script, fail
+from asynccache._redis.batch import MAX_BYTES, Batch, Call, Read, Reply, Script, fail
 from asynccache._redis.breaker import Breaker, Health
 from asynccache._redis.connection import Connection, Locate, pack_command
-from asynccache._redis.faults import Full, Redirected, Refusal, from_refusal
+from asynccache._redis.faults import Full, Redirected, Refusal, Refused, from_refusal
 from asynccache._redis.server import Server
-from asynccache._redis.timeout import IoTimeout
+from asynccache._redis.timeout import SLOWEST_UPLOAD, TICKS, IoTimeout
+from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheError, CacheUnavailable
 from asynccache._support.events import log
 
@@ -59,22 +59,27 @@ class Pipeline:
         self._greeting: Batch | None = None
         """Until it is answered, nothing else is sent."""
         self._loaded: set[Script] = set()
+        self._changes = 0
+        """The breaker's count of new primaries, when this connection last agreed with it."""
         self._closed = False
 
-    def read(self, prefix: bytes, key: bytes, others: Values) -> asyncio.Future[Values]:
+    def read(self, prefix: bytes, key: bytes, others: Values) -> asyncio.Future[Reply]:
         """Values for `key` and the keys of `others`, among others that have the same prefix."""
         batch = self._open or self._begin()
         read = batch.reads.get(prefix) or batch.reads.setdefault(prefix, Read())
-        future: asyncio.Future[Values] = Future(loop=self.loop)
+        future: asyncio.Future[Reply] = Future(loop=self.loop)
         read.readers.append(future)
+        keys = read.keys
         if others is not read.last:  # Callers of one function mostly have the same tags.
-            read.keys |= others
+            batch.room += len(keys)
+            keys |= others
+            batch.room -= len(keys)
             read.last = others
-        if key not in read.keys:
-            read.keys[key] = None
+        if key not in keys:
+            keys[key] = None
             batch.room -= 1
-            if not batch.room:
-                self._close_batch()
+        if batch.room <= 0:
+            self._close_batch()
         return future
 
     def run(self, calls: Sequence[Call]) -> asyncio.Future[list[Any]]:
@@ -87,7 +92,7 @@ class Pipeline:
         future: asyncio.Future[list[Any]] = asyncio.Future(loop=self.loop)
         batch.add(calls)
         batch.requests.append((future, calls))
-        if len(batch.calls) >= MAX_CALLS or batch.size >= MAX_BYTES:
+        if batch.room <= 0 or batch.size >= MAX_BYTES:
             self._close_batch()
         return future
 
@@ -108,6 +113,13 @@ class Pipeline:
         connecting = self._connecting
         self._drop(CacheUnavailable("The connection to Redis was closed"))
         return connecting
+
+    def shut_down(self) -> None:
+        """End the connection from any thread, when the loop will not run again."""
+        if self._connection:
+            self._connection.shut_down()
+        if self._breaker:
+            self._breaker.connections.discard(self)
 
     # Sending
 
@@ -131,6 +143,9 @@ class Pipeline:
             return
         if self._connection and not (self._connection.is_open or self._sent or self._greeting):
             self._hang_up()  # It was closed while idle, and its callback is yet to come.
+        if self._connection and not self._greeting and self._is_outdated():
+            self.move()
+            return
         if self._connection is None:
             connection = self._connection = Connection(self._on_reply, self._on_lost)
             greeting = self._greeting = Batch()
@@ -138,9 +153,7 @@ class Pipeline:
             self._connecting = self.loop.create_task(
                 self._connect(connection, greeting), context=Context()
             )
-        while (
-            self._connection and not self._greeting and self._queued and len(self._sent) < _WINDOW
-        ):
+        while self._connection and not self._greeting and self._queued and self._has_room():
             batch = self._queued.popleft()
             if batch is self._open:
                 self._open = None
@@ -148,6 +161,18 @@ class Pipeline:
                 self._deadline = self._io_timeout.deadline()
             self._sent.append(batch)
             self._connection.send(self._pack(batch))
+
+    def _has_room(self) -> bool:
+        """A write must not follow a large one closely: its deadline would pass on the way."""
+        sent = self._sent
+        return not sent or (len(sent) < _WINDOW and sent[-1].size < SLOWEST_UPLOAD)
+
+    def _is_outdated(self) -> bool:
+        """Another connection of this process has found a newer primary than this one talks to."""
+        breaker = self._breaker
+        return bool(
+            breaker and breaker.changes != self._changes and breaker.epoch != self.server.epoch
+        )
 
     def _pack(self, batch: Batch) -> bytes:
         commands = [self._pack_call(call) for call in batch.calls]
@@ -166,8 +191,9 @@ class Pipeline:
         if script is None:
             return pack_command(args)
         if script.preamble:
-            args = script.preamble(self.server) + args
-        keys = [call.prefix + key for key in call.keys]
+            args = script.preamble(self.server, call) + args
+        prefix = call.prefix
+        keys = [prefix + key for key in call.keys]
         if script in self._loaded:
             return pack_command((b"EVALSHA", script.sha, len(keys), *keys, *args))
         self._loaded.add(script)
@@ -177,6 +203,7 @@ class Pipeline:
         try:
             endpoint = await self._locate()
             self.address = endpoint.address
+            self._changes = self._breaker.changes if self._breaker else 0
             await connection.open(endpoint)
         except CacheError as error:
             if connection is self._connection:
@@ -211,6 +238,8 @@ class Pipeline:
             return
         if self._greeting:
             self._greeting = None
+            if self._breaker:
+                self._breaker.connections.add(self)
         else:
             self._settle(self._sent.popleft())
         if self._queued:
@@ -226,8 +255,9 @@ class Pipeline:
         if server.is_replica:  # On a cluster, it redirects each command by itself.
             error = CacheUnavailable(f"Redis at {self.address} is a read-only replica")
             return None if self._clustered else error
-        if self._breaker:
+        if self._breaker and not self._is_outdated():
             self._breaker.met(server.epoch, server.promoted)
+            self._changes = self._breaker.changes
             if not server.run_id and self._greeting and self.connections == 1:
                 log.warning(
                     "Redis at %s does not answer INFO, so restarts and replicas go unnoticed. "
@@ -247,17 +277,18 @@ class Pipeline:
                 for future in read.readers:
                     fail(future, error)
                 continue
-            values = dict(zip(read.keys, found, strict=True))
+            values, server = dict(zip(read.keys, found, strict=True)), self.server
+            reply = Reply(values, server.now(), server.epoch, server.promoted)
             crowd = len(read.readers) > len(found) + _CROWD and None in found
-            self._wake(read.readers, values, 0, _CROWD if crowd else len(read.readers))
+            self._wake(read.readers, reply, 0, _CROWD if crowd else len(read.readers))
 
-    def _wake(self, readers: list[Future[Values]], values: Values, start: int, step: int) -> None:
+    def _wake(self, readers: list[Future[Reply]], reply: Reply, start: int, step: int) -> None:
         for future in readers[start : start + step]:
             if not future.done():
-                future.set_result(values)
+                future.set_result(reply)
         if start + step < len(readers):
             start, step = start + step, max(step, start // 4)
-            self.loop.call_soon(self._wake, readers, values, start, step, context=self._context)
+            self.loop.call_soon(self._wake, readers, reply, start, step, context=self._context)
 
     def _answer_requests(self, batch: Batch) -> None:
         again = Batch()
@@ -300,8 +331,10 @@ class Pipeline:
         if not (self._greeting or self._sent):
             return False
         if self._connection and self._connection.progressed():
-            self._deadline = max(self._deadline, self._io_timeout.deadline() - 1)
-        if self._io_timeout.now < self._deadline:
+            # A proxy on the way may still hold the end of a large upload.
+            extra = TICKS if self._sent and self._sent[-1].size >= SLOWEST_UPLOAD else -1
+            self._deadline = max(self._deadline, self._io_timeout.deadline() + extra)
+        if self._io_timeout.ticks < self._deadline:
             return True
         where = f" at {self.address}" if self.address else ""
         self._fail(CacheUnavailable(f"Redis{where} did not answer in {self._timeout:g} s"))
@@ -309,7 +342,7 @@ class Pipeline:
 
     def _on_lost(self, error: CacheError) -> None:
         if self._greeting or any(batch.calls or batch.repeated for batch in self._sent):
-            self._fail(error)
+            self._fail(Refused(*error.args) if self._greeting else error)
             return
         # Servers and proxies close idle connections, and we may learn of it only by sending.
         # Reads are safe to repeat, so they get one more try on a new one.
@@ -341,4 +374,6 @@ class Pipeline:
             self._connecting.cancel()
         self._connection = self._connecting = self._greeting = None
         self._loaded.clear()
+        if self._breaker:
+            self._breaker.connections.discard(self)
         self._io_timeout.stop()

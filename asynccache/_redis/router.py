@@ -6,12 +6,13 @@ from typing import Any, Protocol
 from weakref import WeakSet
 
 from asynccache._keys.names import Values
-from asynccache._redis.batch import Call
+from asynccache._redis.batch import Call, Reply, ask_each
 from asynccache._redis.breaker import SOLE, Breakers, Health
 from asynccache._redis.endpoint import Endpoint
 from asynccache._redis.server import Server
 from asynccache._redis.shard import Shard, close_all
 from asynccache._redis.subscription import Subscription
+from asynccache._support.errors import CacheError
 
 
 class Router(Protocol):
@@ -24,11 +25,14 @@ class Router(Protocol):
     """How many bytes it puts before a name."""
 
     @property
-    def read(self) -> Callable[[bytes, Values], Awaitable[Values]]:
+    def read(self) -> Callable[[bytes, Values], Awaitable[Reply]]:
         """Reads a name, and other names that lie beside it."""
 
     def run(self, calls: Sequence[Call]) -> Awaitable[list[Any]]:
         """The replies to a few calls, or the first error among them."""
+
+    async def run_each(self, calls: Sequence[Call]) -> list[Any]:
+        """For each call its reply or its error."""
 
     async def run_replicated(self, call: Call) -> Any:
         """See `Shard.run_replicated`."""
@@ -46,6 +50,9 @@ class Router(Protocol):
 
     async def probe(self, call: Callable[[], Call]) -> None:
         """Try a call on each shard that has failed, and tell its breaker."""
+
+    def shut_down(self) -> None:
+        """End the connections from any thread, when the loop will not run again."""
 
     async def aclose(self) -> None: ...
 
@@ -69,6 +76,10 @@ class SingleRouter:
         for call in calls:
             call.prefix = self._prefix
         return self._shard.pipeline.run(calls)
+
+    async def run_each(self, calls: Sequence[Call]) -> list[Any]:
+        replies = await ask_each(lambda call: self.run([call]), calls)
+        return [reply if isinstance(reply, CacheError) else reply[0] for reply in replies]
 
     async def run_replicated(self, call: Call) -> Any:
         call.prefix = self._prefix
@@ -94,6 +105,9 @@ class SingleRouter:
         if self._shard.breaker.health is not Health.UP:
             (probe := call()).prefix = self._prefix
             await self._shard.probe(probe)
+
+    def shut_down(self) -> None:
+        self._shard.shut_down()
 
     async def aclose(self) -> None:
         await close_all([self._shard])

@@ -86,7 +86,6 @@ class SentinelRouter(SingleRouter):
     ) -> None:
         super().__init__(sentinels.target.endpoint, prefix, timeout, breakers)
         self._sentinels = sentinels
-        self._watcher = breakers.watcher
         self._watches: list[Subscription] = []
         self._checking: asyncio.Task[None] | None = None
         self._check_again = False
@@ -162,12 +161,17 @@ class SentinelRouter(SingleRouter):
         if address != self._address:
             earlier, self._sentinels.followed = self._sentinels.followed, address
             if earlier not in ("", address):  # Now, as an idle process may not connect for long.
-                self._watcher.on_new_primary(promoted=True)
+                self._shard.breaker.deposed()
         self._address = address
         users: list[Pipeline | Subscription] = [self._shard.pipeline, self._shard.aside]
         for user in (*users, *self._subscriptions):
             if user.connected_to not in ("", address):
                 user.move()
+
+    def shut_down(self) -> None:
+        super().shut_down()
+        for watch in self._watches:
+            watch.shut_down()
 
     async def aclose(self) -> None:
         await super().aclose()

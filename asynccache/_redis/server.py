@@ -4,8 +4,11 @@ import math
 import os
 import re
 from hashlib import blake2b
-from time import monotonic, time
+from time import time
 from typing import Any
+
+from asynccache._redis.timeout import SLOWEST_UPLOAD
+from asynccache._support.clock import monotonic
 
 _RESAMPLE_AFTER = 5.0
 _FACTS = re.compile(rb"\n(run_id|role|master_replid2|total_net_repl_input_bytes):(\w+)")
@@ -34,9 +37,9 @@ class Server:
     def now(self) -> float:
         return monotonic() + self.offset
 
-    def deadline(self) -> int:
-        """When, in milliseconds on its clock, we will have given up on what is sent now."""
-        return int((self.now() + self._timeout) * 1000)
+    def deadline(self, size: int) -> int:
+        """When, in milliseconds on its clock, a write of this size that is sent now is too late."""
+        return int((self.now() + self._timeout + size / SLOWEST_UPLOAD) * 1000)
 
     def wants_sample(self, at: float) -> bool:
         """Whether to ask for `TIME` and `INFO` in a batch that is sent `at` this monotonic time."""

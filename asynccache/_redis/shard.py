@@ -51,6 +51,10 @@ class Shard:
             )
         return reply
 
+    def shut_down(self) -> None:
+        self.pipeline.shut_down()
+        self.aside.shut_down()
+
     async def probe(self, call: Call) -> None:
         """Tell the breaker whether a call succeeds."""
         try:

@@ -11,6 +11,7 @@ from asynccache._redis.timeout import IoTimeout
 from asynccache._support.errors import CacheError
 from asynccache._support.events import log
 from asynccache._support.tasks import resolve
+from asynccache._support.timers import Ticker
 
 _PING_EVERY = 1.0
 _RETRY_AFTER = 0.25
@@ -40,7 +41,7 @@ class Subscription:
         self._deadline: int | None = None
         self._up = False
         self._connection: Connection | None = None
-        self._ping: asyncio.TimerHandle | None = None
+        self._pings = Ticker(self._loop, _PING_EVERY, self._send_ping)
         self._ended: asyncio.Future[float] = self._loop.create_future()
         """Ends the present attempt, with the seconds to wait before the next."""
         self._task = self._loop.create_task(self._run(), context=Context())
@@ -52,6 +53,15 @@ class Subscription:
     def move(self) -> None:
         """Subscribe again, wherever `locate` says now."""
         resolve(self._ended, 0.0)
+
+    def keep_alive(self) -> None:
+        """See to it that pings are sent, also after a test has frozen the loop's clock."""
+        if self._up:
+            self._pings.start()
+
+    def shut_down(self) -> None:
+        if self._connection:
+            self._connection.shut_down()
 
     async def aclose(self) -> None:
         self._task.cancel()
@@ -81,8 +91,7 @@ class Subscription:
 
     async def _hang_up(self, connection: Connection, opening: asyncio.Task[None]) -> None:
         self._io_timeout.stop()
-        if self._ping:
-            self._ping.cancel()
+        self._pings.stop()
         connection.close()
         if self._up:
             self._up = False
@@ -95,7 +104,7 @@ class Subscription:
             forbidden = reply.text.startswith("NOPERM")
             if forbidden:
                 log.warning(
-                    "Redis refuses a subscription, so news of changes comes late. "
+                    "Redis refuses a subscription, so changes are noticed late. "
                     "Allow the ACL user the channels %s: %s",
                     b" and ".join(self._channels).decode(),
                     reply.text,
@@ -106,18 +115,19 @@ class Subscription:
             self._on_message(reply[2])
         elif reply[0] == b"pong" or reply[2] == len(self._channels):
             self._deadline = None
-            self._ping = self._loop.call_later(_PING_EVERY, self._send_ping)
             if not self._up:
                 self._up = True
                 self._on_change(True)
+        self.keep_alive()
 
-    def _send_ping(self) -> None:
-        if self._connection:
+    def _send_ping(self) -> bool:
+        if self._connection and self._deadline is None:
             self._deadline = self._io_timeout.deadline()
             self._connection.send(_PING)
+        return True
 
     def _on_tick(self) -> bool:
-        if self._deadline is not None and self._io_timeout.now >= self._deadline:
+        if self._deadline is not None and self._io_timeout.ticks >= self._deadline:
             resolve(self._ended, 0.0)
         return self._deadline is not None
 

@@ -1,16 +1,18 @@
 """What the layers above ask of a store.
 
-Names are relative to the namespace, and durations are seconds. Any operation may raise
-`CacheUnavailable` or `Misconfigured`.
+Names are relative to the namespace, and durations are seconds. An operation on many rows gives an
+outcome for each, which is a `CacheError` where that row's server failed. The others raise it.
+Rows are plain tuples, since a batch makes one for each key.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
-from enum import Enum
-from typing import NamedTuple, Protocol
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 from asynccache._keys.names import Tags, Values
+from asynccache._redis.batch import Reply
 from asynccache._support.errors import CacheError
 from asynccache._support.events import Check
+from asynccache._values.entry import Packed
 
 
 class Message:
@@ -26,108 +28,114 @@ class Message:
 
 
 class Listener(Protocol):
-    def on_message(self, news: bytes, name: bytes) -> None: ...
+    def on_message(self, message: bytes, name: bytes) -> None: ...
 
     def on_subscription(self, up: bool) -> None:
-        """News before this moment may have been lost."""
+        """Messages before this moment may have been lost."""
 
 
-class Life(NamedTuple):
-    fresh: float
-    kept: float
-    """How long the store keeps the entry; `math.inf` for ever."""
+Ttl: TypeAlias = tuple[float, float]
+"""How long an entry is fresh, and how long it is kept. The second may be `math.inf`."""
+
+Put: TypeAlias = tuple[bytes, bytes, Ttl, bytes | None]
+"""A name, a body, its ttl, and the head that must be there, or None to write regardless."""
+
+Delete: TypeAlias = tuple[bytes, bytes | None]
+"""A name, and which durable values go too. None is all. Otherwise it is the one with this
+identity, as an earlier delete returned it, so `NO_DURABLES` spares all."""
+
+NO_DURABLES = b""
 
 
 class EntryStore(Protocol):
     @property
-    def read(self) -> Callable[[bytes, Values], Awaitable[Values]]:
+    def read(self) -> Callable[[bytes, Values], Awaitable[Reply]]:
         """Reads an entry and the keys of a dict, which are its tags, after this call."""
 
-    def age(self, name: bytes, token: bytes, fresh_until: float) -> float:
-        """How long ago an entry expired, on the store's clock. Negative while it is fresh.
+    async def read_many(self, entries: Mapping[bytes, Tags]) -> Sequence[Reply | CacheError]: ...
 
-        Infinite if `token`, its first, was made before the store last may have lost deletions.
+    async def stamp(
+        self, names: Sequence[bytes], tags: Tags, keep: float
+    ) -> list[bytes | CacheError]:
+        """For each entry, its tags' joined versions. Creates tags, and has them last `keep`."""
+
+    async def put(self, rows: Sequence[Put]) -> list[bool | CacheError]:
+        """Write entries and revoke their leases. False where the head differs."""
+
+    async def increment(self, name: bytes, by: int, found: bytes, wanted: bytes) -> int | None:
+        """Add to a fresh integer, revoke its lease, and change its `counter_prefix` to `wanted`.
+
+        None if there is no such entry with the prefix `found`.
         """
 
-    async def stamp(self, name: bytes, tags: Tags, keep: float) -> bytes:
-        """The tokens of an entry's tags, joined. Creates missing tags, and has all last `keep`."""
-
-    async def put(self, name: bytes, body: bytes, life: Life, head: bytes | None = None) -> bool:
-        """Write an entry and revoke its lease. With `head`, only if what is there starts so."""
-
-    async def increment(self, name: bytes, stamp: bytes, by: int) -> int | None:
-        """Add to a fresh integer entry, and revoke its lease. None if none has this stamp."""
-
-    async def delete(self, names: Sequence[bytes]) -> dict[bytes, CacheError]:
-        """Delete tags, and entries with their leases. Returns the names that failed, and why."""
+    async def delete(self, rows: Sequence[Delete]) -> list[bytes | CacheError]:
+        """Delete tags, and entries with their leases. Gives the identity of what was there."""
 
 
-class Want(bytes, Enum):
+class ClaimMode:
     """Why a lease is claimed."""
 
     MISS = b"m"
     REFRESH = b"r"
     """Also gives way to the back-off after a failed refresh."""
     FORCE = b"f"
-    """Takes the lease from its holder, whatever is stored."""
+    """Takes the lease from its holders, whatever is stored."""
+    OVERTAKE = b"o"
+    """Joins the holders, if they are still those whose tokens come before the claimant's."""
 
 
 class Granted(NamedTuple):
-    tokens: bytes
-    """The tags' tokens, as `stamp` gives them."""
+    versions: bytes
+    """Those of the entry's tags, as `stamp` gives them."""
     failures: int
     """Refreshes that have failed in a row."""
 
 
 class Busy(NamedTuple):
-    holder: bytes
+    holders: bytes
+    """Their tokens, with spaces between. There are several once a slow load is overtaken."""
     remaining: float
 
 
-class Changed(NamedTuple):
+class Changed:
     """An entry other than the rejected one is there now."""
-
-
-class Backoff(NamedTuple):
-    failures: int
-    pause: float
 
 
 BACKOFF_MEMORY = 60.0
 """How long after a back-off its count of failures is remembered."""
 
+Claim: TypeAlias = tuple[bytes, Tags, bytes, bytes]
+"""A name, its tags, a token, and a `ClaimMode` followed by the head of the rejected entry."""
 
-class Ticket(NamedTuple):
-    """A lease, and what its holder saw when it was granted."""
+Renew: TypeAlias = tuple[bytes, Tags, bytes, bytes]
+"""A name, its tags, the holder's token, and the tag versions that it was granted."""
 
-    name: bytes
-    token: bytes
-    tags: Tags | None
-    """None leaves the tags unchecked."""
-    tokens: bytes
+Fill: TypeAlias = tuple[bytes, Tags, bytes, bytes, Packed, Ttl, bool]
+"""As `Renew`, and then the value, its ttl, and whether local tiers must drop their copies."""
+
+Release: TypeAlias = tuple[bytes, Tags, bytes, bytes, bytes, bool, int, float]
+"""As `Renew`, and then the message for waiters, whether to delete the old entry, and a back-off:
+the count of failures or 0, and the pause."""
 
 
 class LeaseStore(Protocol):
-    """The right to load an entry. `token` tells one holder from another."""
+    """The right to load an entry. An invalidation by key deletes the lease, and one by tag changes
+    the tag's version. So the last three are true only if neither has happened since the claim.
+    """
 
     async def claim(
-        self, name: bytes, token: bytes, lease: float, want: Want, rejected: bytes, tags: Tags
-    ) -> Granted | Busy | Changed:
-        """`rejected` is the head of the entry that the claimant could not use."""
+        self, length: float, rows: Sequence[Claim]
+    ) -> list[Granted | Busy | Changed | CacheError]: ...
 
-    async def renew(self, ticket: Ticket, lease: float) -> bool:
-        """Each of these three is true only if the lease is held and the tags are unchanged."""
+    async def renew(self, length: float, rows: Sequence[Renew]) -> list[bool | CacheError]: ...
 
-    async def fill(self, ticket: Ticket, body: bytes, life: Life, keep: float, drop: bool) -> bool:
-        """Store and release. The tags are to last `keep`. With `drop`, tell local tiers too."""
+    async def fill(self, margin: float, rows: Sequence[Fill]) -> list[bool | CacheError]:
+        """Store and release. Each tag is to last `margin` longer than its entries."""
 
-    async def release(
-        self, ticket: Ticket, news: bytes, forget: bool = False, backoff: Backoff | None = None
-    ) -> bool:
-        """Release without storing. With `forget`, delete the old entry too."""
+    async def release(self, rows: Sequence[Release]) -> list[bool | CacheError]: ...
 
-    async def holder(self, name: bytes) -> Busy | None:
-        """Who is loading the entry."""
+    async def holders(self, name: bytes) -> bytes:
+        """Who is loading the entry, as in `Busy`."""
 
 
 class Store(Protocol):
@@ -142,7 +150,7 @@ class Store(Protocol):
     def leases(self) -> LeaseStore: ...
 
     def listen(self) -> None:
-        """Start passing news to the listeners, unless that has been started. It does not wait."""
+        """Pass messages to the listeners from now on. It does not wait."""
 
     async def probe(self) -> None:
         """Try a write on each shard that has failed, and tell its breaker."""
@@ -150,11 +158,17 @@ class Store(Protocol):
     async def examine(self) -> list[Check]:
         """How well the servers suit the cache."""
 
+    def shut_down(self) -> None:
+        """End the connections from any thread, when the loop will not run again."""
+
     async def aclose(self) -> None: ...
 
 
 class Backend(Protocol):
     """One process's view of where things are stored."""
 
+    deposed_for: float
+    """How long a primary may go on confirming writes after it has been replaced."""
+
     def open(self, *, drops: bool = False) -> Store:
-        """A store for the running loop. With `drops`, its news includes that for local tiers."""
+        """A store for the running loop. With `drops`, it also hears messages for local tiers."""

@@ -78,7 +78,10 @@ def collection(name: str, value: Any) -> list[Any]:
 
 
 def texts(name: str, value: object) -> list[str]:
-    return [text(f"each of {name}", item) for item in collection(name, value)]
+    items = collection(name, value)
+    if {str}.issuperset(map(type, items)) and all(items):
+        return items
+    return [text(f"each of {name}", item) for item in items]
 
 
 def function(name: str, value: object) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from asynccache._support.errors import describe
@@ -11,10 +11,16 @@ log = logging.getLogger("asynccache")
 
 EventKind: TypeAlias = Literal[
     "hit", "local_hit", "stale_hit", "miss", "coalesced", "refused", "shed",
-    "load_start", "load", "load_error", "load_cancelled", "too_large", "invalidate",
+    "load_start", "load", "load_error", "load_cancelled", "unstored", "too_large", "invalidate",
     "lock_wait", "lock_acquired", "lock_failed", "lock_lost",
     "redis_down", "redis_full", "redis_up",
 ]  # fmt: skip
+
+Unstored: TypeAlias = Literal[
+    "invalidated", "unavailable", "no_lease", "too_large", "ttl", "private", "fallback",
+    "arguments_changed",
+]  # fmt: skip
+"""Why a result was not stored."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +33,7 @@ class Event:
     duration: float | None = None
     """Seconds since the `load_start` or `lock_wait` that this event ends, in the same task."""
     error: BaseException | None = None
+    reason: Unstored | None = None
 
 
 @dataclass(slots=True)
@@ -42,7 +49,7 @@ class Stats:
     misses: int = 0
     """Calls that found nothing to serve."""
     coalesced: int = 0
-    """Misses that joined another caller's flight."""
+    """Misses that joined another caller's load."""
     refused: int = 0
     """Misses that `exists` answered."""
     shed: int = 0
@@ -51,6 +58,8 @@ class Stats:
     """Runs of the loader."""
     load_errors: int = 0
     """Runs of the loader that raised or timed out."""
+    unstored: dict[Unstored, int] = field(default_factory=dict)
+    """Results that were not stored, by reason."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +90,6 @@ _COUNTER = {
     "refused": "refused",
     "shed": "shed",
     "load_start": "loads",
-    "load_error": "load_errors",
 }
 
 
@@ -97,7 +105,7 @@ class Observers:
 
     def stats(self) -> dict[str, Stats]:
         return {
-            name: Stats(*(getattr(meter.stats, field.name) for field in fields(Stats)))
+            name: replace(meter.stats, unstored=meter.stats.unstored.copy())
             for name, meter in self._meters.copy().items()
         }
 
@@ -116,18 +124,37 @@ class Observers:
 class Meter:
     """Counts and reports what happens in one function."""
 
-    __slots__ = ("_observers", "callbacks", "name", "stats")
+    __slots__ = ("_observers", "callbacks", "name", "stats", "usual_load_time")
 
     def __init__(self, name: str, observers: Observers) -> None:
         self.name = name
         self.stats = Stats()
+        self.usual_load_time = 0.0
+        """A moving average of successful loads, in which one slow load counts for little."""
         self.callbacks = observers.callbacks
         self._observers = observers
+
+    def count(self, kind: EventKind, times: int = 1) -> None:
+        """Add to the counter of this kind, and report an event for each."""
+        counter = _COUNTER[kind]
+        setattr(self.stats, counter, getattr(self.stats, counter) + times)
+        for _ in range(times) if self.callbacks else ():
+            self._observers.emit(Event(kind, self.name))
 
     def record(
         self, kind: EventKind, duration: float | None = None, error: BaseException | None = None
     ) -> None:
-        if counter := _COUNTER.get(kind):
-            setattr(self.stats, counter, getattr(self.stats, counter) + 1)
+        """Report an event that has no counter."""
         if self.callbacks:
             self._observers.emit(Event(kind, self.name, duration, error))
+
+    def loaded(self, duration: float) -> None:
+        usual = self.usual_load_time or duration
+        self.usual_load_time = (usual + min(duration, 3 * usual)) / 2
+        self.record("load", duration)
+
+    def unstored(self, reason: Unstored, times: int = 1) -> None:
+        for _ in range(times):
+            self.stats.unstored[reason] = self.stats.unstored.get(reason, 0) + 1
+            if self.callbacks:
+                self._observers.emit(Event("unstored", self.name, reason=reason))

@@ -1,20 +1,37 @@
-"""Background tasks that have an owner."""
+"""Background tasks that have an owner, and long jobs that let other tasks run."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
+import types
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Sequence,
+)
 from contextvars import Context
+from inspect import isawaitable
 from itertools import islice
 from typing import Any, TypeVar
 
 from asynccache._support.errors import describe
 from asynccache._support.events import log
-from asynccache._support.timers import Alarms
+from asynccache._support.timers import Timers
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-_GROUP = 256
-"""How many items are dealt with before other tasks get to run."""
+GROUP = 128
+"""How many names go into one script. Redis serves nobody else while a script runs."""
+TURN = 8 * GROUP
+"""How many names are dealt with before other tasks get to run."""
+
+
+@types.coroutine
+def _pause() -> Generator[None, None, None]:
+    yield
 
 
 class Tasks:
@@ -22,49 +39,56 @@ class Tasks:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self.alarms = Alarms(loop)
-        self.running: dict[asyncio.Task[Any], Callable[[], object] | None] = {}
-        self._context = Context()
+        self.timers = Timers(loop)
+        self.running: dict[object, tuple[asyncio.Task[Any], Callable[[], object] | None]] = {}
 
     def spawn(
         self,
         work: Coroutine[Any, Any, T],
-        *,
-        inherit: bool = False,
         on_cancelled: Callable[[], object] | None = None,
+        context: Context | None = None,
     ) -> asyncio.Task[T]:
-        """Start `work`, with the caller's context variables only if it is to `inherit` them.
+        """Start `work` in the next turn, by default with no context variables.
 
-        `on_cancelled` is called even if it is cancelled before its first step.
+        `on_cancelled` is called even if the task is cancelled before its first step.
         """
-        task = self.loop.create_task(work, context=None if inherit else Context())
-        self.running[task] = on_cancelled
-        task.add_done_callback(self._finished, context=self._context)
+        # Entering the `try` now does what a done callback would, and saves a step of the loop.
+        (owned := self._own(work)).send(None)
+        # Not through the loop's factory: an eager task would run inside its starter's own work.
+        task = asyncio.Task(
+            owned, loop=self.loop, context=Context() if context is None else context
+        )
+        self.running[work] = task, on_cancelled
         return task
 
-    def _finished(self, task: asyncio.Task[Any]) -> None:
-        on_cancelled = self.running.pop(task)
-        if task.cancelled():
-            if on_cancelled:
-                on_cancelled()
-        elif error := task.exception():
-            log.error("A background task failed with %s", describe(error))
-
-    async def idle(self, timeout: float | None = None) -> None:
-        """Wait until no task runs, counting those that they start, or for `timeout`."""
+    async def _own(self, work: Coroutine[Any, Any, T]) -> T:
         try:
-            async with asyncio.timeout(timeout):
-                while self.running:
-                    await asyncio.wait(list(self.running))
-        except TimeoutError:
-            pass
+            await _pause()
+            return await work
+        except asyncio.CancelledError:
+            if work in self.running and (on_cancelled := self.running[work][1]):
+                on_cancelled()
+            raise
+        except Exception as error:
+            log.error("A background task failed with %s", describe(error))
+            raise
+        finally:
+            self.running.pop(work, None)
+            work.close()
 
-    async def close(self, grace: float) -> None:
-        """Let the tasks run for `grace`, cancel the rest, and wait for their clean-up."""
-        await self.idle(grace)
-        for task in self.running.copy():
-            task.cancel()
-        await self.idle()
+    async def idle(self) -> None:
+        """Wait until no task runs, counting those that they start."""
+        while self.running:
+            await asyncio.wait(self.all())
+
+    def all(self) -> list[asyncio.Task[Any]]:
+        return [task for task, _ in self.running.values()]
+
+    def abandon(self) -> None:
+        """The loop will not run again, so count the tasks as cancelled."""
+        while self.running:
+            if on_cancelled := self.running.popitem()[1][1]:
+                on_cancelled()
 
 
 def resolve(future: asyncio.Future[T], result: T) -> None:
@@ -73,37 +97,36 @@ def resolve(future: asyncio.Future[T], result: T) -> None:
         future.set_result(result)
 
 
-def resolve_from_any_thread(future: asyncio.Future[T], result: T) -> bool:
-    """Like `resolve`, on the future's own loop. False if that loop is closed."""
-    try:
-        future.get_loop().call_soon_threadsafe(resolve, future, result)
-    except RuntimeError:
-        return False
-    return True
+async def awaited(result: T | Awaitable[T]) -> T:
+    """The result of a user's function that may be plain or async."""
+    return await result if isawaitable(result) else result
 
 
-def groups_of(items: Iterable[T]) -> Iterator[list[T]]:
+def next_turn() -> Awaitable[None]:
+    return asyncio.sleep(0)
+
+
+async def in_turns(items: Iterable[T]) -> AsyncIterator[list[T]]:
+    """The items in groups, with a turn of the loop between one group and the next."""
     left = iter(items)
-    while group := list(islice(left, _GROUP)):
+    while group := list(islice(left, TURN)):
         yield group
+        if len(group) == TURN:
+            await next_turn()
 
 
-async def paced(items: Iterable[T]) -> AsyncIterator[T]:
-    """The items, with a turn of the loop after every few hundred."""
-    for count, item in enumerate(items, 1):
-        yield item
-        if not count % _GROUP:
-            await asyncio.sleep(0)
+async def in_groups(
+    work: Callable[[Sequence[T]], Awaitable[list[U]]], items: Sequence[T]
+) -> list[U]:
+    """The joined results of `work` on groups of the items.
 
-
-async def in_groups(work: Callable[[T], Coroutine[Any, Any, U]], items: Sequence[T]) -> list[U]:
-    """`work` for each item, a few hundred at a time, so they batch without hogging the loop."""
-    if len(items) == 1:
-        return [await work(items[0])]
+    Several groups are under way at once, so Redis works on one while the next is packed.
+    """
+    if len(items) <= GROUP:
+        return await work(items) if items else []
     results: list[U] = []
-    for group in groups_of(items):
-        for result in await asyncio.gather(*map(work, group), return_exceptions=True):
-            if isinstance(result, BaseException):
-                raise result
-            results.append(result)
+    for first in range(0, len(items), TURN):
+        starts = range(first, min(first + TURN, len(items)), GROUP)
+        for part in await asyncio.gather(*(work(items[at : at + GROUP]) for at in starts)):
+            results += part
     return results

@@ -12,7 +12,7 @@ class Tokens:
     def __init__(self) -> None:
         self._form = b"%b%%x@%b:%d" % (
             os.urandom(OWNER_SIZE // 2).hex().encode(),
-            socket.gethostname().replace("%", "").encode(),
+            socket.gethostname().replace("%", "").replace(" ", "").encode(),
             os.getpid(),
         )
         self._made = 0
@@ -23,4 +23,4 @@ class Tokens:
 
 
 def place_of(token: bytes) -> str:
-    return token.partition(b"@")[2].decode(errors="replace")
+    return token.rpartition(b"@")[2].decode(errors="replace")

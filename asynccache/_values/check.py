@@ -12,7 +12,26 @@ MAX_DEPTH = 128
 MAX_SIZE = 512 * 2**20
 """The most that Redis takes in one value."""
 
+_SMALL = 10_000
 _CONTAINERS = (list, tuple, set, frozenset, deque)
+
+
+def is_small_and_plain(value: Any) -> bool:
+    """The common case of `is_plain`, at a fraction of its cost. It leaves out keys of dicts."""
+    items, containers, size = [value], 0, 0
+    for item in items:
+        kind = type(item)
+        if kind is str:
+            size += len(item)
+        elif kind is dict or kind is list:
+            if (containers := containers + 1) >= MAX_DEPTH or len(item) > _SMALL:
+                return False
+            items += item.values() if kind is dict else item
+        elif not (
+            kind is int or kind is bool or item is None or (kind is float and isfinite(item))
+        ):
+            return False
+    return size < MAX_SIZE // 2
 
 
 def is_plain(value: Any) -> bool:

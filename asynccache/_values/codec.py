@@ -13,7 +13,7 @@ import orjson
 
 from asynccache._keys.identity import qualified_name
 from asynccache._support.errors import Unserializable
-from asynccache._values.check import is_plain, refusal
+from asynccache._values.check import is_plain, is_small_and_plain, refusal
 from asynccache._values.entry import Packed
 from asynccache._values.fidelity import Differs, Mends, compare, mend
 from asynccache._values.shape import fingerprint
@@ -87,6 +87,11 @@ class Serializer:
 
     def pack(self, value: Any) -> Packed:
         """Encode `value`, having proved that it decodes to an exact copy."""
+        if self._codec is None and is_small_and_plain(value):
+            try:
+                return _new(Packed, (PLAIN, self.fingerprint, orjson.dumps(value)))
+            except orjson.JSONEncodeError:  # A key that is not exactly a str, for one.
+                pass
         try:
             if self._codec is not None and value is not None:
                 return self._pack_custom(self._codec, value)
@@ -219,6 +224,7 @@ class Serializer:
         return "Make the annotation say exactly what is returned, or choose a codec"
 
 
+_new = tuple.__new__  # Skips the named tuple's Python-level constructor.
 _DUMP = {"by_alias": False, "round_trip": True, "warnings": False}
 _BYTES = "$bytes"
 

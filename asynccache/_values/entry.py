@@ -7,7 +7,7 @@
     fingerprint   8  the shape of the type that it was written for
     label size    4
     stamp size    4
-    stamp            the label (the tags' names), then each tag's token
+    stamp            the label (the tags' names), then each tag's version
     payload
 
 The store writes the first field, since only it knows the time. The rest is the "body".
@@ -39,15 +39,20 @@ class Entry(NamedTuple):
     fresh_until: float
     """Seconds on the server's clock."""
     label: bytes
-    tokens: bytes
+    versions: bytes
     value: Packed
 
 
-def pack_body(value: Packed, label: bytes, tokens: bytes) -> bytes:
-    stamp = label + tokens
+def pack_body(value: Packed, label: bytes, versions: bytes) -> bytes:
+    stamp = label + versions
     head = _CHECKED_HEAD.pack(_VERSION, value.encoding, value.fingerprint, len(label), len(stamp))
     checksum = crc32(value.payload, crc32(head + stamp))
     return b"".join((checksum.to_bytes(4), head, stamp, value.payload))
+
+
+def counter_prefix(fingerprint: bytes, label: bytes, versions: bytes) -> bytes:
+    """The checked part of an entry that holds a plain integer, up to its digits."""
+    return pack_body(Packed(0, fingerprint, b""), label, versions)[4:]
 
 
 def with_deadline(body: bytes, fresh_until: float) -> bytes:
@@ -68,7 +73,7 @@ def parse(raw: bytes) -> Entry | None:
     return Entry(until / 1000, raw[HEAD_SIZE:label], raw[label:stamp], value)
 
 
-def open_stamped(raw: bytes, stamp: bytes) -> tuple[float, int, bytes, bytes] | None:
+def open_stamped(raw: bytes, stamp: bytes | None) -> tuple[float, int, bytes, bytes] | None:
     """The deadline, encoding, fingerprint and payload of a sound entry that has this stamp.
 
     It is `parse` for a hit, without the named tuples that would double its cost.

@@ -9,6 +9,7 @@ from asynccache import CacheUnavailable, LoadTimeout, keep_private
 from tests.batches.helpers import cached_rows
 from tests.contract.conftest import url  # noqa: F401
 from tests.helpers import (
+    alike,
     cached_row,
     elsewhere,
     joined,
@@ -39,8 +40,7 @@ async def test_a_batch_and_a_single_call_wait_for_each_other(cache, origin):
     rows, row = cached_rows(cache, origin), cached_row(cache, origin)
     single, single_gate = await running(origin, row(1))
     batch, gate = await running(origin, rows([1, 2]))
-    waiter = asyncio.ensure_future(row(2))
-    await until(lambda: len(cache._lifetime.engine().loads.wakeups._watchers) == 2)
+    waiter = await joined(cache, row(2))
     gate.set()
     assert await soon(waiter) == 1
     single_gate.set()
@@ -121,7 +121,7 @@ async def test_a_waiter_that_times_out_keeps_what_it_loaded_and_leaves(cache, or
     holder, gate = await running(origin, cached_row(cache, origin)(1))
     with pytest.raises(LoadTimeout):
         await cached_rows(cache, origin, load_timeout=0.3)([1, 2])
-    await until(lambda: not cache._lifetime.engine().loads.wakeups._watchers)
+    assert [len(load.waiters) for load in cache._lifetime.engine().table.loads] == [1]
     gate.set()
     await holder
     assert await cached_rows(cache, origin)([1, 2]) == {1: 1, 2: 1}
@@ -137,7 +137,8 @@ async def test_an_error_reaches_only_those_who_asked_for_the_same_ids(cache, ori
     same = await joined(cache, rows([666, 1]))
     innocent = await joined(cache, rows([1]))
     gate.set()
-    assert await outcomes([first, same, innocent]) == [error, error, {1: 1}]
+    *errors, found = await outcomes([first, same, innocent])
+    assert alike(errors, error) and found == {1: 1}
     assert origin.asked == [[1, 666], [1]]
 
 
@@ -166,12 +167,11 @@ async def test_closing_the_cache_does_not_look_like_a_cancellation(cache, origin
     assert await soon(cached_rows(cache, origin)([1])) == {1: 1}
 
 
-async def test_a_waiting_batch_holds_no_slot(make_cache, origin):
+async def test_a_waiting_batch_holds_no_permit(make_cache, origin):
     cache = make_cache(load_lease=60, max_loads=2)
     rows = cached_rows(cache, origin)
     holder, gate = await running(origin, cached_row(cache, origin)(1))
-    waiter = asyncio.ensure_future(rows([1]))
-    await until(lambda: cache._lifetime.engine().loads.wakeups._watchers)
+    waiter = await joined(cache, rows([1]))
     assert await soon(rows([2])) == {2: 1}
     gate.set()
     assert await outcomes([holder, waiter]) == [1, {1: 1}]
@@ -183,7 +183,7 @@ async def test_a_batch_counts_once_under_the_cap_and_queues_without_leases(make_
     first, gate = await running(origin, rows([1, 2]))
     queued = asyncio.ensure_future(rows([3, 4]))
     await until(lambda: cache.status().queued_loads == 1)
-    assert list(cache._lifetime.engine().loads.open) == [b"v:{row:1}", b"v:{row:2}"]
+    assert [bool((await cache.inspect(f"row:{id}")).loading) for id in (2, 3)] == [True, False]
     assert await rows([5, 6]) == {5: 0, 6: 0}
     joiner = await joined(cache, rows([2]))
     gate.set()
@@ -191,7 +191,7 @@ async def test_a_batch_counts_once_under_the_cap_and_queues_without_leases(make_
     assert origin.asked == [[1, 2], [3, 4]]
 
 
-async def test_a_batch_that_takes_over_needs_a_slot(make_cache, origin):
+async def test_a_batch_that_takes_over_needs_a_permit(make_cache, origin):
     cache = make_cache(load_lease=60, max_loads=1)
     rows = cached_rows(cache, origin, detach=False)
     first, _ = await running(origin, rows([1]))

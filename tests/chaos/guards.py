@@ -45,64 +45,67 @@ _EPOCH = "_redis/server.py", "blake2b(self.run_id + earlier,", 'blake2b(b"",'
 GUARDS = {
     # Promise 1
     "load-lease": Guard(
-        _LUA + "claim.lua", "if remaining >= 0 then", "if false then", "second-load"
+        _LUA + "claim.lua", "mode ~= 'f' and remaining >= 0", "false", "second-load"
     ),
     "load-renewal": Guard(
-        _LUA + "renew.lua", "redis.call('PEXPIRE', KEYS[1], ARGV[2])", "1", "second-load"
+        _LUA + "renew.lua", "redis.call('PEXPIRE', KEYS[row], ARGV[1])", "1", "second-load"
     ),
     "lease-expiry": Guard(
-        _LUA + "renew.lua", "KEYS[1], ARGV[2])", "KEYS[1], 8000)", "takeover", ("kill-client",), 8
+        _LUA + "renew.lua", "KEYS[row], ARGV[1])", "KEYS[row], 8000)",
+        "takeover", ("kill-client",), 8,
     ),
     "server-clock": Guard(
         "_redis/server.py", "int(clock[0]) + int(clock[1]) / 1e6", "time()",
         "second-load", ("shift-clock",), 4,
     ),
     # Promise 2
-    "fill-token": Guard(_LUA + "fill.lua", "if holder ~= ARGV[1] then", "if false then", "stale"),
+    "fill-token": Guard(_LUA + "fill.lua", "holds(leases[row], ARGV[at])", "true", "stale"),
     "joiner-rule": Guard(
-        "_core/load.py", "math.inf if confirmed else self._began or 0", "math.inf", "stale"
+        "_core/loads.py", "load.entries if in_time else confirmed", "load.entries", "stale"
     ),
-    "tag-tokens": Guard(
-        _LUA + "stamp.lua", "'1' .. ARGV[1] .. ARGV[3]", "'1' .. ARGV[1] .. 'constant'", "stale"
+    "tag-versions": Guard(
+        _LUA + "stamp.lua", "= '1' .. ARGV[1] .. ARGV[3]", "= '1' .. ARGV[1] .. 'constant'", "stale"
     ),
     "nested-skips-copies": Guard(
-        "_core/scope.py", "def in_loader(self) -> bool:",
+        "_core/context.py", "def in_loader(self) -> bool:",
         "def in_loader(self) -> bool:\n        return False", "stale", ("drop-subscriptions",), 4,
     ),
     "restart-epoch": Guard(*_EPOCH, "stale", ("restart",), 1),
     "sentinel-epoch": Guard(*_EPOCH, "stale", ("promote-laggard",), 1, "sentinel"),
     "cluster-epoch": Guard(*_EPOCH, "stale", ("restart",), 1, "cluster"),
     # Promise 5
-    "own-seat": Guard(
-        "_support/singleflight.py", "= asyncio.Future(loop=",
-        "= next(self.waiting(), None) or asyncio.Future(loop=", "error",
+    "own-future": Guard(
+        "_core/driver.py", "= asyncio.Future(loop=",
+        "= next((w.signal for load in waiter.loads for w in load.waiters"
+        " if w.signal and not w.signal.done()), None) or asyncio.Future(loop=", "error",
     ),
     "close-connections": Guard(
-        "_api/lifetime.py", "await self.store.aclose()", "pass", "leftover"
+        "_api/engine.py", "await self.store.aclose()", "pass", "leftover"
     ),
     # Promise 6
     "answer-without-redis": Guard(
-        "_core/load.py", "shield.permit_unaided()", "raise", "error", ("cut-off",), 2
+        "_core/loads.py", "self._limiter.allows_loads_without_redis", "False",
+        "error", ("cut-off",), 2,
     ),
     "outage-cap": Guard(
-        "_core/shield.py", "min(self._normal, self._outage_loads or least)", "self._normal",
+        "_core/limiter.py", "min(self._max_loads, cap)", "self._max_loads",
         "shield", ("cut-off",), 2,
     ),
     "probe": Guard(
-        "_core/courier.py", "await store.probe()", "pass", "recovery", ("restart",), 1
+        "_core/background.py", "await store.probe()", "pass", "recovery", ("restart",), 1
     ),
     "queued-invalidation": Guard(
-        "_core/courier.py", "await store.entries.delete(", "{} and (",
+        "_core/invalidator.py", "failures |= await self._delete(store, rows)", "pass",
         "stale", ("cut-off",), 2,
     ),
     # Promise 7
     "max-staleness": Guard(
-        "_core/local.py", "mark.time + self._max_staleness", "mark.time + 60",
+        "_core/local.py", "version.time + self._max_staleness", "version.time + 60",
         "stale", ("cut-off",), 2,
     ),
     "own-change": Guard(
-        "_core/courier.py", "self._pending.add(names, doubt)\n        self._drop_copies(names)",
-        "self._pending.add(names, doubt)", "stale", ("freeze-server",), 2,
+        "_core/invalidator.py", "self.drop_copies([name for name, _ in rows])", "pass",
+        "stale", ("freeze-server",), 2,
     ),
     # Promise 8
     "exclusion": Guard(

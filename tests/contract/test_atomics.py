@@ -246,10 +246,10 @@ async def test_it_reaches_local_tiers(make_cache, url, counter):
 @pytest.mark.parametrize("queued", [{"keys": ["k"]}, {"tags": ["t"]}], ids=["key", "tag"])
 async def test_a_queued_invalidation_goes_first(cache, queued):
     await cache.set("k", 41, ttl=60, tags=["t"])
-    courier = cache._lifetime.process.courier
-    wake, courier.wake = courier.wake, lambda: None
+    background = cache._lifetime.invalidator.background
+    wake, background.wake = background.wake, lambda: None
     cache.invalidate_soon(*queued.get("keys", ()), tags=queued.get("tags", ()))
-    courier.wake = wake
+    background.wake = wake
     assert await cache.incr("k", ttl=60) == 1
     assert await cache.get("k") == 1
 

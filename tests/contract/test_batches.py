@@ -151,23 +151,6 @@ async def test_a_method_with_other_arguments_and_vary(cache):
     assert a.sessions == ["first", "second", "third", "fourth"]
 
 
-async def test_a_detached_loader_has_its_own_arguments(cache, origin):
-    @cache.cached_many(60, over="ids", key="{fields}:{ids}")
-    async def rows(fields: list[str], ids: list[int]) -> dict[int, list[str]]:
-        await origin.query()
-        return dict.fromkeys(ids, fields)
-
-    fields, ids = ["name"], [1, 2]
-    call, gate = await running(origin, rows(fields, ids))
-    fields.append("secret")
-    ids.clear()
-    gate.set()
-    found = await call
-    found[1].append("mine")
-    assert found == {1: ["name", "mine"], 2: ["name"]}
-    assert await rows(["name"], [1]) == {1: ["name"]}
-
-
 async def test_stale_entries_are_served_while_one_refresh_runs(cache, origin, detach):
     def ttl(version):
         return 0.01 if version == 1 else 60

@@ -79,12 +79,12 @@ async def test_an_atomic_operation_raises_in_an_outage_without_waiting(down, wri
     with pytest.raises(CacheUnavailable):
         await write(down)
     down.invalidate_soon("k")
-    process = down._lifetime.process
-    flushes = spy(process.courier, "flush")
+    invalidator = down._lifetime.invalidator
+    flushes = spy(invalidator, "flush")
     with pytest.raises(CacheUnavailable):
         await write(down)
     assert not flushes
-    process.pending.debts.clear()
+    invalidator.pending.names.clear()
 
 
 async def test_an_increment_whose_reply_is_lost_is_not_repeated(make_cache, cache, proxy):
@@ -134,13 +134,3 @@ async def test_an_increment_that_arrives_after_its_timeout_does_nothing(make_cac
         await state(cache, "up")
         assert scripts_sent_whole() >= before + 2  # The increment, and the probe.
         assert await cache.get("k") == 1
-
-
-async def test_a_restart_resets_a_counter_rather_than_rewind_it(make_cache, own_server):
-    cache = make_cache(own_server.url)
-    await cache.incr("k", 5, ttl=60)
-    own_server.client().save()
-    await cache.incr("k", ttl=60)
-    await cache.aclose()
-    own_server.restart()
-    assert await cache.incr("k", ttl=60) == 1

@@ -90,7 +90,7 @@ async def test_a_name_that_is_queued_again_during_delivery_is_deleted_again(prox
     await other.set("k", 1, ttl=60)
     proxy.hold_replies()
     cache.invalidate_soon("k")
-    await proxy.until_held(b":1\r\n")
+    await proxy.until_held(b"*1\r\n$8\r\n")
     await other.set("k", 2, ttl=60)
     cache.invalidate_soon("k")
     proxy.release()
@@ -124,12 +124,17 @@ async def test_a_set_that_arrives_after_its_deadline_is_refused(own_server, make
         await delivered(slow)
 
 
-async def test_a_set_in_doubt_is_deleted_again_after_its_deadline(make_cache):
-    cache, other = make_cache(redis_timeout=1.5), make_cache()
-    await other.set("k", "old", ttl=60)
+async def test_a_set_in_doubt_is_deleted_again_after_its_deadline(proxy, make_cache):
+    cache, other = make_cache(proxy.url, redis_timeout=1.5), make_cache()
+    await cache.set("k", "old", ttl=60)
+    entries = cache._lifetime.engine().store.entries
+    put = entries.put
+    entries.put = lambda rows: proxy.hold() or put(rows)
     write = asyncio.ensure_future(cache.set("k", "new", ttl=60))
-    await asyncio.sleep(0)
-    write.cancel()
+    await proxy.until_held(b"new")
+    proxy.cut()
+    proxy.heal()
+    assert await write is False
 
     async def deleted():
         return await other.get("k") is None
@@ -172,19 +177,22 @@ async def test_aclose_raises_while_an_invalidation_is_undelivered(own_server, ma
     await delivered(cache)
 
 
-async def test_an_overflowing_queue_becomes_a_clear(proxy, make_cache, caplog):
+async def test_an_overflowing_queue_becomes_a_clear_that_spares_durable_values(
+    proxy, make_cache, caplog
+):
     cache, other = make_cache(proxy.url, redis_timeout=0.2), make_cache()
     await other.set_many({"k:0": 1, "unrelated": 1}, ttl=60)
+    await other.set_many({"durable": 1, "one more": 1}, ttl=60, durable=True)
     proxy.swallow()
     await cache.get("k")
     await state(cache, "down")
     assert await cache.invalidate(*(f"k:{n}" for n in range(100_001))) is False
-    cache.invalidate_soon("one more")
     assert cache.status().queued_invalidations == 1
-    assert "clear()" in caplog.text
+    assert "every entry" in caplog.text
+    cache.invalidate_soon("one more")
     proxy.heal()
     await delivered(cache)
-    assert await other.get_many(["k:0", "unrelated"]) == {}
+    assert await other.get_many(["k:0", "unrelated", "durable", "one more"]) == {"durable": 1}
 
 
 async def test_a_refresh_in_an_outage_removes_the_old_value_afterwards(proxy, make_cache):

@@ -21,11 +21,11 @@ async def test_only_holders_that_bring_nothing_use_up_its_patience(make_cache, h
     await missed.wait()
     await there.set("row:1", "an entry that appears, and is of no use", ttl=60)
     row, loads = cached_row(there, theirs), []
-    wakeups = here._lifetime.engine().loads.wakeups
+    table = here._lifetime.engine().table
     for _ in range(holders):
         loads.append(await running(theirs, row.refresh()))  # Each takes the lease from the last.
         go_on.set()
-        wakeups.wake_all()
+        table.on_subscription(table.subscribed)
         await asyncio.sleep(0)
         asleep = asyncio.create_task(sleeping(here))
         await until(lambda: asleep.done() or waiter.done())  # noqa: B023

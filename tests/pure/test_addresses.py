@@ -43,7 +43,7 @@ def scheme_of(function, key=None, tags=(), ignore=(), vary=None):
 def look_up(addresses, *args, **kwargs):
     """As a cached call does."""
     known = addresses.known.get(addresses.handle_of(*args, **kwargs))
-    name, tags = known or addresses.work_out(args, kwargs)
+    name, tags, _ = known or addresses.work_out(args, kwargs)
     return name, tags.label
 
 

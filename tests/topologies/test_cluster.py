@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from asynccache import Misconfigured
-from asynccache._store.redis.partitioned import PartitionedEntries
+from asynccache._keys.names import EVERYTHING
+from asynccache._store.protocols import NO_DURABLES
 from tests.helpers import Origin
 from tests.topologies.traffic import Table
 
@@ -43,7 +44,7 @@ async def test_a_plain_url_of_a_node_says_so(cluster, make_cache):
         await make_cache(cluster.servers[0].url).get("a")
 
 
-@pytest.mark.parametrize("how", ["clear", "invalidate_all"])
+@pytest.mark.parametrize("how", ["clear", "invalidate_all", "the library's clear"])
 async def test_a_nested_call_carries_no_old_value_across_a_sweep(make_cache, monkeypatch, how):
     """Each link of a chain is loaded from the next, and the chain is read after every step."""
     origin, ends = Origin(), range(0, 4000, 100)
@@ -62,17 +63,22 @@ async def test_a_nested_call_carries_no_old_value_across_a_sweep(make_cache, mon
         return Counter(await asyncio.gather(*(link(end + 5) for end in ends)))
 
     assert await read_all() == {1: len(ends)}
-    delete_each = PartitionedEntries._delete_each
 
-    async def in_steps(self, calls, failed):
+    async def in_steps(run, calls):
+        replies = []
         for start in range(0, len(calls), 256):
-            await delete_each(self, calls[start : start + 256], failed)
+            replies += await run(calls[start : start + 256])
             await read_all()
+        return replies
 
-    monkeypatch.setattr(PartitionedEntries, "_delete_each", in_steps)
+    monkeypatch.setattr("asynccache._store.redis.partitioned.in_groups", in_steps)
     monkeypatch.setattr("asynccache._store.redis.partitioned._CLOSED_FOR", 60)
     origin.version = 2
-    assert await (sweeper.clear() if how == "clear" else chain(sweeper).invalidate_all())
+    if how == "the library's clear":
+        invalidator, site = sweeper._lifetime.invalidator, sweeper._lifetime.engine().site
+        assert await invalidator.invalidate(site, [EVERYTHING], NO_DURABLES)
+    else:
+        assert await (sweeper.clear() if how == "clear" else chain(sweeper).invalidate_all())
     assert await read_all() == {2: len(ends)}
     loads = origin.loads
     await read_all()

@@ -106,7 +106,7 @@ async def test_a_silent_shard_does_not_hold_up_the_queue_for_the_others(rig, mak
     assert await cache.set(here, 1, ttl=60)
     rig.freeze(victim)
     try:
-        breaker = cache._lifetime.process.breakers.shards[f"127.0.0.1:{victim.port}"]
+        breaker = cache._lifetime.breakers.shards[f"127.0.0.1:{victim.port}"]
         breaker.failed(CacheUnavailable("As if it had been silent for 30 s"))
         cache.invalidate_soon(here)
         await delivered(cache)

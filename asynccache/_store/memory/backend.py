@@ -11,6 +11,8 @@ from asynccache._support.events import Check
 
 
 class MemoryBackend:
+    deposed_for = 0.0
+
     def __init__(self, clock: Callable[[], float], breakers: Breakers) -> None:
         self.table = Table(clock)
         self.breaker = breakers.shards[SOLE]
@@ -41,6 +43,9 @@ class MemoryStore:
     async def examine(self) -> list[Check]:
         return [Check("connection", "warning", "memory:// is private to each process")]
 
-    async def aclose(self) -> None:
+    def shut_down(self) -> None:
         for listener in self.listeners:
             self.table.listeners.pop(listener, None)
+
+    async def aclose(self) -> None:
+        self.shut_down()

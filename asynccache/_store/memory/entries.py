@@ -1,161 +1,210 @@
-"""Entries, their tags and their load leases, in memory."""
+"""Entries, their tags and their load leases, in memory. Each operation mirrors a Lua script."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
+from zlib import crc32
 
-from asynccache._keys.names import Tags, Values, is_entry, lease_name
+from asynccache._keys.names import DURABLE, Tags, Values, is_entry, sibling
+from asynccache._redis.batch import Reply
 from asynccache._store.memory.table import Table
 from asynccache._store.protocols import (
     BACKOFF_MEMORY,
-    Backoff,
     Busy,
     Changed,
+    Claim,
+    ClaimMode,
+    Delete,
+    Fill,
     Granted,
-    Life,
     Message,
-    Ticket,
-    Want,
+    Put,
+    Release,
+    Renew,
+    Ttl,
 )
-from asynccache._support.errors import CacheError
+from asynccache._store.versions import identities
+from asynccache._support.errors import CacheError, CacheUnavailable
 from asynccache._values.entry import HEAD_SIZE, pack_body, parse, with_deadline
+
+T = TypeVar("T")
+
+_EPOCH = bytes(4)
 
 
 @dataclass(slots=True)
 class _Lease:
-    token: bytes
+    holders: list[bytes]
     waited: bool = False
 
 
-def _end_lease(table: Table, name: bytes, news: bytes) -> None:
-    lease = table.get(lease_name(name))
-    table.delete(lease_name(name))
-    if isinstance(lease, _Lease) and lease.waited:
-        table.publish(news, name)
+class _Rows:
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def _each(self, operation: Callable[..., T], rows: Sequence[Any]) -> list[T | CacheError]:
+        try:
+            with self._table:
+                return [operation(*row) for row in rows]
+        except CacheUnavailable as error:
+            return [error] * len(rows)
+
+    def _head(self, name: bytes) -> bytes:
+        return bytes(self._table.get(name) or b"")[:HEAD_SIZE]
+
+    def _end_lease(self, name: bytes, message: bytes) -> None:
+        lease = self._table.get(row := sibling(b"l", name))
+        self._table.delete(row)
+        if isinstance(lease, _Lease) and lease.waited:
+            self._table.publish(message, name)
+
+    def _write(self, name: bytes, body: bytes, ttl: Ttl) -> None:
+        fresh, kept = ttl
+        self._table.set(name, with_deadline(body, self._table.now() + fresh), kept)
+        self._end_lease(name, Message.STORED)
+
+    def _stamp(self, tags: Tags, keep: float) -> bytes:
+        table = self._table
+        versions = [table.get(name) or b"1" + _EPOCH + os.urandom(8) for name in tags.names]
+        for name, version in zip(tags.names, versions, strict=True):
+            if table.remaining(name) < keep:
+                table.set(name, version, keep)
+        return b"".join(versions)
 
 
-def _write(table: Table, name: bytes, body: bytes, life: Life) -> None:
-    table.set(name, with_deadline(body, table.now() + life.fresh), life.kept)
-    _end_lease(table, name, Message.STORED)
-
-
-def _stamp(table: Table, tags: Tags, keep: float) -> bytes:
-    tokens = [table.get(name) or os.urandom(8) for name in tags.names]
-    for name, token in zip(tags.names, tokens, strict=True):
-        table.set(name, token, max(keep, table.remaining(name)))
-    return b"".join(tokens)
-
-
-class MemoryEntries:
+class MemoryEntries(_Rows):
     """Nothing is announced to local tiers: the only one is this process's, which knows."""
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    async def read(self, name: bytes, others: Values, /) -> Reply:
+        return self._read(name, *others)
 
-    async def read(self, name: bytes, others: Values, /) -> Values:
+    async def read_many(self, entries: Mapping[bytes, Tags]) -> Sequence[Reply | CacheError]:
+        tags = {tag for each in set(entries.values()) for tag in each.wanted}
+        return self._each(self._read, [(*entries, *tags)]) * len(entries)
+
+    async def stamp(
+        self, names: Sequence[bytes], tags: Tags, keep: float
+    ) -> list[bytes | CacheError]:
+        return self._each(self._stamp, [(tags, keep)]) * len(names)
+
+    async def put(self, rows: Sequence[Put]) -> list[bool | CacheError]:
+        return self._each(self._put, rows)
+
+    async def increment(self, name: bytes, by: int, found: bytes, wanted: bytes) -> int | None:
         with self._table as table:
-            return {wanted: table.get(wanted) for wanted in (name, *others)}
-
-    def age(self, name: bytes, token: bytes, fresh_until: float) -> float:
-        return self._table.now() - fresh_until
-
-    async def stamp(self, name: bytes, tags: Tags, keep: float) -> bytes:
-        with self._table as table:
-            return _stamp(table, tags, keep)
-
-    async def put(self, name: bytes, body: bytes, life: Life, head: bytes | None = None) -> bool:
-        with self._table as table:
-            if head not in (None, (table.get(name) or b"")[:HEAD_SIZE]):
-                return False
-            _write(table, name, body, life)
-            return True
-
-    async def increment(self, name: bytes, stamp: bytes, by: int) -> int | None:
-        with self._table as table:
-            entry = parse(table.get(name) or b"")
-            if not entry or entry.label + entry.tokens != stamp:
+            entry = parse(raw := table.get(name) or b"")
+            if not (entry and entry.fresh_until > table.now()):
                 return None
-            life = Life(entry.fresh_until - table.now(), table.remaining(name))
-            if life.fresh <= 0 or not re.fullmatch(rb"-?\d+", entry.value.payload):
+            digits = entry.value.payload
+            if not (raw.endswith(found + digits) and re.fullmatch(rb"-?\d+", digits)):
                 return None
-            total = int(entry.value.payload) + by
-            value = entry.value._replace(payload=b"%d" % total)
-            _write(table, name, pack_body(value, entry.label, entry.tokens), life)
+            checked = b"%b%d" % (wanted, total := int(digits) + by)
+            table.set(name, raw[:8] + crc32(checked).to_bytes(4) + checked, table.remaining(name))
+            self._end_lease(name, Message.STORED)
             return total
 
-    async def delete(self, names: Sequence[bytes]) -> dict[bytes, CacheError]:
-        if outage := self._table.outage:
-            return dict.fromkeys(names, outage)
+    async def delete(self, rows: Sequence[Delete]) -> list[bytes | CacheError]:
+        return self._each(self._delete, rows)
+
+    def _read(self, *names: bytes) -> Reply:
         with self._table as table:
-            for name in names:
-                table.delete(name)
-                if is_entry(name):
-                    _end_lease(table, name, Message.RELEASED)
-        return {}
+            return Reply({name: table.get(name) for name in names}, table.now(), _EPOCH, False)
+
+    def _put(self, name: bytes, body: bytes, ttl: Ttl, head: bytes | None) -> bool:
+        if allowed := head in (None, self._head(name)):
+            self._write(name, body, ttl)
+        return allowed
+
+    def _delete(self, name: bytes, durables: bytes | None) -> bytes:
+        table = self._table
+        found: bytes = table.get(name) or b""
+        identity = found[:8] if is_entry(name) else b"".join(identities(found))
+        if durables in (None, identity):
+            table.delete(name)
+        elif not is_entry(name):
+            generation = (int.from_bytes(found[-2:]) + 1) % 2**16
+            table.set(name, found[:-2] + generation.to_bytes(2), table.remaining(name))
+        elif not ((entry := parse(found)) and DURABLE in Tags.from_label(entry.label).names):
+            table.delete(name)
+        if is_entry(name):
+            self._end_lease(name, Message.RELEASED)
+        return identity
 
 
-class MemoryLeases:
+class MemoryLeases(_Rows):
     """A lease's row holds a `_Lease`, or the count of failures during a back-off."""
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
-
     async def claim(
-        self, name: bytes, token: bytes, lease: float, want: Want, rejected: bytes, tags: Tags
+        self, length: float, rows: Sequence[Claim]
+    ) -> list[Granted | Busy | Changed | CacheError]:
+        return self._each(self._claim, [(*row, length) for row in rows])
+
+    async def renew(self, length: float, rows: Sequence[Renew]) -> list[bool | CacheError]:
+        return self._each(self._renew, [(*row, length) for row in rows])
+
+    async def fill(self, margin: float, rows: Sequence[Fill]) -> list[bool | CacheError]:
+        def fill(name: bytes, tags: Tags, token: bytes, versions: bytes, *rest: Any) -> bool:
+            value, ttl, _ = rest
+            if not self._held(name, token):
+                return False
+            self._write(name, pack_body(value, tags.label, versions), ttl)
+            return self._stamp(tags, ttl[1] + margin) == versions
+
+        return self._each(fill, rows)
+
+    async def release(self, rows: Sequence[Release]) -> list[bool | CacheError]:
+        return self._each(self._release, rows)
+
+    async def holders(self, name: bytes) -> bytes:
+        with self._table as table:
+            held = table.get(sibling(b"l", name))
+            return b" ".join(held.holders) if isinstance(held, _Lease) else b""
+
+    def _claim(
+        self, name: bytes, tags: Tags, tokens: bytes, request: bytes, length: float
     ) -> Granted | Busy | Changed:
-        row = lease_name(name)
-        with self._table as table:
-            entry = table.get(name)
-            if want is not Want.FORCE and entry and entry[:HEAD_SIZE] != rejected:
-                return Changed()
-            held = table.get(row)
-            if isinstance(held, _Lease):
-                if want is not Want.FORCE:
-                    held.waited |= want is Want.MISS
-                    return Busy(held.token, table.remaining(row))
-                failures, waited = 0, held.waited
-            else:
-                if want is Want.REFRESH and (pause := table.remaining(row) - BACKOFF_MEMORY) > 0:
-                    return Busy(b"", pause)
-                failures, waited = held or 0, False
-            table.set(row, _Lease(token, waited), lease)
-            return Granted(_stamp(table, tags, lease), failures)
+        table, row, mode = self._table, sibling(b"l", name), request[:1]
+        if mode != ClaimMode.FORCE and self._head(name) not in (b"", request[1:]):
+            return Changed()
+        *slow_holders, token = tokens.split(b" ")
+        held, lease, failures = table.get(row), _Lease([token]), 0
+        if not isinstance(held, _Lease):
+            if mode == ClaimMode.REFRESH and (pause := table.remaining(row) - BACKOFF_MEMORY) > 0:
+                return Busy(b"", pause)
+            failures = held or 0
+        elif held.holders == slow_holders:
+            lease = _Lease([*slow_holders, token], waited=True)
+        elif mode == ClaimMode.FORCE:
+            lease.waited = held.waited
+        else:
+            held.waited |= mode != ClaimMode.REFRESH
+            return Busy(b" ".join(held.holders), table.remaining(row))
+        table.set(row, lease, length)
+        return Granted(self._stamp(tags, length), failures)
 
-    async def renew(self, ticket: Ticket, lease: float) -> bool:
-        with self._table as table:
-            if held := self._held(ticket):
-                table.set(lease_name(ticket.name), held, lease)
-            return bool(held) and self._unchanged(ticket, lease)
+    def _renew(self, name: bytes, tags: Tags, token: bytes, versions: bytes, length: float) -> bool:
+        if held := self._held(name, token):
+            self._table.set(sibling(b"l", name), held, length)
+        return bool(held) and self._stamp(tags, length) == versions
 
-    async def fill(self, ticket: Ticket, body: bytes, life: Life, keep: float, drop: bool) -> bool:
-        with self._table as table:
-            if not self._held(ticket):
-                return False
-            _write(table, ticket.name, body, life)
-            return self._unchanged(ticket, keep)
+    def _release(self, name: bytes, tags: Tags, token: bytes, versions: bytes, *rest: Any) -> bool:
+        message, forget, failures, pause = rest
+        table, row = self._table, sibling(b"l", name)
+        if not (held := self._held(name, token)):
+            return False
+        remaining = table.remaining(row)
+        held.holders.remove(token)
+        self._end_lease(name, message)
+        if forget:
+            table.delete(name)
+        if held.holders:
+            table.set(row, held, remaining)
+        elif failures:
+            table.set(row, failures, pause + BACKOFF_MEMORY)
+        return self._stamp(tags, 1.0) == versions
 
-    async def release(
-        self, ticket: Ticket, news: bytes, forget: bool = False, backoff: Backoff | None = None
-    ) -> bool:
-        with self._table as table:
-            if not self._held(ticket):
-                return False
-            _end_lease(table, ticket.name, news)
-            if forget:
-                table.delete(ticket.name)
-            if backoff:
-                table.set(lease_name(ticket.name), backoff.failures, backoff.pause + BACKOFF_MEMORY)
-            return self._unchanged(ticket, 1.0)
-
-    async def holder(self, name: bytes) -> Busy | None:
-        with self._table as table:
-            held = table.get(row := lease_name(name))
-            return Busy(held.token, table.remaining(row)) if isinstance(held, _Lease) else None
-
-    def _held(self, ticket: Ticket) -> _Lease | None:
-        held = self._table.get(lease_name(ticket.name))
-        return held if isinstance(held, _Lease) and held.token == ticket.token else None
-
-    def _unchanged(self, ticket: Ticket, keep: float) -> bool:
-        return not ticket.tags or _stamp(self._table, ticket.tags, keep) == ticket.tokens
+    def _held(self, name: bytes, token: bytes) -> _Lease | None:
+        held = self._table.get(sibling(b"l", name))
+        return held if isinstance(held, _Lease) and token in held.holders else None

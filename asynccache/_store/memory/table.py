@@ -53,10 +53,10 @@ class Table:
     def delete(self, name: bytes) -> bool:
         return self._rows.pop(name, _ABSENT)[1] > self.now()
 
-    def publish(self, news: bytes, name: bytes) -> None:
+    def publish(self, message: bytes, name: bytes) -> None:
         for listener, loop in self.listeners.copy().items():
             with suppress(RuntimeError):  # Its loop was closed without closing the cache.
-                loop.call_soon_threadsafe(listener.on_message, news, name)
+                loop.call_soon_threadsafe(listener.on_message, message, name)
 
     def wake_listeners(self) -> None:
         """Have every waiter look again, as it does when a subscription is lost."""

@@ -1,5 +1,7 @@
 """A namespace on Redis, and one loop's connections to it."""
 
+import math
+
 from asynccache._redis.batch import Call
 from asynccache._redis.breaker import Breakers
 from asynccache._redis.cluster import ClusterRouter
@@ -32,6 +34,8 @@ class RedisBackend:
         # Channels ignore the database number, so their names carry it.
         stem = b"%b{%d}:" % (self.prefix, target.db)
         self.channels = Channels(stem + b"wake", stem + b"drop")
+        # A primary that is cut off from its cluster stops by itself, after 15 s by default.
+        self.deposed_for = 30.0 if target.kind == "cluster" else math.inf
         self._target = target
         self._timeout = timeout
         self._trust_replicas = trust_replicas
@@ -65,17 +69,19 @@ class RedisStore:
         self._closed = False
         self.listeners: list[Listener] = []
         self.entries = entries
-        self.leases = RedisLeases(router, channels, entries)
+        self.leases = RedisLeases(entries.jobs, channels)
 
     def listen(self) -> None:
-        if not (self._subscription or self._closed):
+        if self._subscription:
+            self._subscription.keep_alive()
+        elif not self._closed:
             channels = self.channels if self._drops else [self.channels.wake]
             self._subscription = self.router.subscribe(channels, self._on_message, self._on_change)
 
-    def _on_message(self, message: bytes) -> None:
-        news, name = message[:1], message[1 + self.router.name_offset :]
+    def _on_message(self, text: bytes) -> None:
+        message, name = text[:1], text[1 + self.router.name_offset :]
         for listener in self.listeners:
-            listener.on_message(news, name)
+            listener.on_message(message, name)
 
     def _on_change(self, up: bool) -> None:
         for listener in self.listeners:
@@ -86,6 +92,11 @@ class RedisStore:
 
     async def examine(self) -> list[Check]:
         return await examine(self.router, self.channels)
+
+    def shut_down(self) -> None:
+        if self._subscription:
+            self._subscription.shut_down()
+        self.router.shut_down()
 
     async def aclose(self) -> None:
         self._closed = True

@@ -1,92 +1,69 @@
 """Entries and their tags, on one Redis primary."""
 
-import math
-import os
-from collections.abc import Sequence
-from functools import lru_cache, partial
-from time import monotonic
+from collections.abc import Mapping, Sequence
+from itertools import repeat
+from zlib import crc32
 
-from asynccache._keys.names import Tags, is_entry, lease_name
-from asynccache._redis.batch import Call, Script
+from asynccache._keys.names import DURABLE, Tags, Values, is_entry, lease_names
+from asynccache._redis.batch import Call, Reply
 from asynccache._redis.router import Router
-from asynccache._redis.server import Server
-from asynccache._store.protocols import Life
+from asynccache._store.protocols import Delete, Put
+from asynccache._store.redis.jobs import Columns, Job, Jobs
 from asynccache._store.redis.scripts import Channels, deadline, millis, script
 from asynccache._support.errors import CacheError, CacheUnavailable
-from asynccache._values.entry import HEAD_SIZE
 
-STAMP = script(
-    __name__,
-    "stamp",
-    preamble=lambda server: (server.epoch, int(server.promoted), os.urandom(8)),
-    stores=True,
-)
 _PUT = script(__name__, "leases", "put", preamble=deadline, stores=True)
 _INCREMENT = script(__name__, "leases", "increment", preamble=deadline, stores=True)
-_DELETE = script(__name__, "leases", "delete")
-
-AT_ONCE = 256
-"""How many deletes go in one round trip."""
+_DELETE = script(__name__, "leases", "tags", "delete")
 
 _LATE = "A write reached Redis after its deadline"
-_STAMPS_KEPT = 4096
-
-
-def _stamp_call(
-    trust_replicas: bool, stamp: Script, tag: bytes, keep: float, home: int | None
-) -> Call:
-    return Call(stamp, (tag,), (int(trust_replicas), millis(keep)), home=home)
 
 
 class RedisEntries:
     def __init__(self, router: Router, channels: Channels, trust_replicas: bool) -> None:
+        self.jobs = Jobs(router, trust_replicas)
+        self.read = router.read
         self._router = router
         self._channels = channels
         self._trust_replicas = trust_replicas
-        self._server = router.server_of(b"")
-        self.read = router.read
-        self._stamp = lru_cache(_STAMPS_KEPT)(partial(_stamp_call, trust_replicas))
 
-    def age(self, name: bytes, token: bytes, fresh_until: float) -> float:
-        # All of an entry's tokens were made by one server, so the first speaks for the rest.
-        server = self._server
-        if token[1:5] == server.epoch or self._trusts(server, token):  # A hit is spared the call.
-            return monotonic() + server.offset - fresh_until
-        return math.inf
+    async def read_many(self, entries: Mapping[bytes, Tags]) -> Sequence[Reply | CacheError]:
+        wanted: Values = dict.fromkeys(entries)
+        for tags in set(entries.values()):
+            wanted |= tags.wanted
+        try:
+            return [await self.read(next(iter(entries)), wanted)] * len(entries)
+        except CacheError as error:
+            return [error] * len(entries)
 
-    def _trusts(self, server: Server, token: bytes) -> bool:
-        return token[1:5] == server.epoch or (self._trust_replicas and server.promoted)
+    async def stamp(
+        self, names: Sequence[bytes], tags: Tags, keep: float
+    ) -> list[bytes | CacheError]:
+        return (await self.jobs.stamp(names, [tags] * len(names), repeat(keep)))[0]
 
-    async def stamp(self, name: bytes, tags: Tags, keep: float) -> bytes:
-        return b"".join(await self._router.run(self.stamp_calls(name, tags, keep)))
+    async def put(self, rows: Sequence[Put]) -> list[bool | CacheError]:
+        names, bodies, ttls, heads = zip(*rows, strict=True)
+        fresh, kept = zip(*ttls, strict=True)
+        guards = [b"" if head is None else b"=" + head for head in heads]
+        args: Columns = [[*map(millis, fresh)], [*map(millis, kept)], guards, bodies]
+        job = Job(_PUT, [names, lease_names(names)], self._channels, args, [*map(len, bodies)])
+        (outcomes,) = await self.jobs.run(job)
+        known: dict[object, bool | CacheError] = {1: True, 0: False, -1: CacheUnavailable(_LATE)}
+        return [known.get(outcome, outcome) for outcome in outcomes]
 
-    def stamp_calls(self, name: bytes, tags: Tags, keep: float) -> list[Call]:
-        """A call for each tag, so that the entries of one batch share those they have in common."""
-        return [self._stamp(STAMP, tag, keep, None) for tag in tags.names]
-
-    async def put(self, name: bytes, body: bytes, life: Life, head: bytes | None = None) -> bool:
-        guard = (0, b"") if head is None else (HEAD_SIZE, head)
-        args = (millis(life.fresh), millis(life.kept), *self._channels, *guard, body)
-        (outcome,) = await self._router.run([Call(_PUT, (name, lease_name(name)), args)])
-        if outcome < 0:
-            raise CacheUnavailable(_LATE)
-        return bool(outcome)
-
-    async def increment(self, name: bytes, stamp: bytes, by: int) -> int | None:
-        call = Call(_INCREMENT, (name, lease_name(name)), (*self._channels, by, stamp))
+    async def increment(self, name: bytes, by: int, found: bytes, wanted: bytes) -> int | None:
+        args = (*self._channels, by, found, wanted, crc32(wanted))
+        call = Call(_INCREMENT, (name, *lease_names([name])), args)
         ((outcome, total),) = await self._router.run([call])
         if outcome < 0:
             raise CacheUnavailable(_LATE)
         return int(total) if outcome else None
 
-    async def delete(self, names: Sequence[bytes]) -> dict[bytes, CacheError]:
-        for start in range(0, len(names), AT_ONCE):
-            try:
-                await self._router.run([self._delete(n) for n in names[start : start + AT_ONCE]])
-            except CacheError as error:
-                return dict.fromkeys(names[start:], error)
-        return {}
-
-    def _delete(self, name: bytes) -> Call:
-        keys = (name, lease_name(name)) if is_entry(name) else (name,)
-        return Call(_DELETE, keys, self._channels)
+    async def delete(self, rows: Sequence[Delete]) -> list[bytes | CacheError]:
+        keys = [
+            [name for name, _ in rows],
+            [lease_names([name])[0] if is_entry(name) else name for name, _ in rows],
+        ]
+        durables = [b"" if which is None else b"=" + which for _, which in rows]
+        job = Job(_DELETE, keys, (*self._channels, DURABLE), [durables])
+        return (await self.jobs.run(job))[0]

@@ -1,79 +1,110 @@
 """Load leases on Redis."""
 
-import asyncio
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+from typing import Any
 
-from asynccache._keys.names import Tags, lease_name
-from asynccache._redis.batch import Call
-from asynccache._redis.router import Router
+from asynccache._keys.names import Tags, lease_names
+from asynccache._redis.timeout import SLOWEST_UPLOAD
 from asynccache._store.protocols import (
     BACKOFF_MEMORY,
-    Backoff,
     Busy,
     Changed,
+    Claim,
+    Fill,
     Granted,
-    Life,
-    Ticket,
-    Want,
+    Release,
+    Renew,
 )
-from asynccache._store.redis.entries import RedisEntries
+from asynccache._store.redis.jobs import Job, Jobs
 from asynccache._store.redis.scripts import Channels, millis, script
-from asynccache._values.entry import HEAD_SIZE
+from asynccache._support.errors import CacheError
+from asynccache._values.entry import pack_body
 
 _CLAIM = script(__name__, "leases", "claim", stores=True)
 _RENEW = script(__name__, "leases", "renew")
 _FILL = script(__name__, "leases", "fill", stores=True)
 _RELEASE = script(__name__, "leases", "release")
-_LOADER = script(__name__, "leases", "loader")
+_HOLDERS = script(__name__, "leases", "holders")
 
-_CLAIMS_AT_ONCE = 1024
-"""Or in a burst of misses, results and renewals would queue behind claims until leases ran out."""
+_CHANGED = Changed()
 
 
 class RedisLeases:
-    def __init__(self, router: Router, channels: Channels, entries: RedisEntries) -> None:
-        self._router = router
+    def __init__(self, jobs: Jobs, channels: Channels) -> None:
+        self._jobs = jobs
         self._channels = channels
-        self._entries = entries
-        self._claims = asyncio.Semaphore(_CLAIMS_AT_ONCE)
 
     async def claim(
-        self, name: bytes, token: bytes, lease: float, want: Want, rejected: bytes, tags: Tags
-    ) -> Granted | Busy | Changed:
-        args = (token, millis(lease), bytes(want), HEAD_SIZE, millis(BACKOFF_MEMORY), rejected)
-        calls = self._entries.stamp_calls(name, tags, lease)
-        calls.append(Call(_CLAIM, (name, lease_name(name)), args))
-        async with self._claims:
-            *tokens, reply = await self._router.run(calls)
-        if reply[0] == 0:
-            return Granted(b"".join(tokens), reply[1])
+        self, length: float, rows: Sequence[Claim]
+    ) -> list[Granted | Busy | Changed | CacheError]:
+        names, tags, tokens, modes = zip(*rows, strict=True)
+        common = millis(length), millis(BACKOFF_MEMORY)
+        job = Job(_CLAIM, [names, lease_names(names)], common, [tokens, modes])
+        stamps, replies = await self._jobs.stamp(names, tags, repeat(length), job)
+        granted = {stamp: _granted(stamp, 0) for stamp in set(stamps)}
+        return [
+            granted[stamp] if reply == 0 else _outcome(stamp, reply)
+            for stamp, reply in zip(stamps, replies, strict=True)
+        ]
+
+    async def renew(self, length: float, rows: Sequence[Renew]) -> list[bool | CacheError]:
+        names, tags, tokens, versions = zip(*rows, strict=True)
+        job = Job(_RENEW, [lease_names(names)], (millis(length),), [tokens])
+        return await self._confirm([job], names, tags, versions, repeat(length))
+
+    async def fill(self, margin: float, rows: Sequence[Fill]) -> list[bool | CacheError]:
+        # If a tag has changed, the entry is still stored, with versions that no reader accepts.
+        names, tags, tokens, versions, values, ttls, drops = zip(*rows, strict=True)
+        fresh, kept = zip(*ttls, strict=True)
+        bodies = list(map(pack_body, values, [each.label for each in tags], versions))
+        args = [tokens, [*map(millis, fresh)], [*map(millis, kept)], [*map(int, drops)], bodies]
+        job = Job(_FILL, [names, lease_names(names)], self._channels, args, [*map(len, bodies)])
+        jobs = [job]
+        if (upload := sum(job.sizes) / SLOWEST_UPLOAD) > 1:  # No renewal can pass it on the way.
+            jobs.insert(0, Job(_RENEW, job.keys[1:], (millis(margin + upload),), [tokens]))
+        return await self._confirm(jobs, names, tags, versions, [keep + margin for keep in kept])
+
+    async def release(self, rows: Sequence[Release]) -> list[bool | CacheError]:
+        names, tags, tokens, versions, messages, forgets, failures, pauses = zip(*rows, strict=True)
+        markers = [millis(pause + BACKOFF_MEMORY) for pause in pauses]
+        args = [tokens, messages, [*map(int, forgets)], failures, markers]
+        job = Job(_RELEASE, [names, lease_names(names)], self._channels, args)
+        if not any(versions):  # Nothing is to be confirmed.
+            (replies,) = await self._jobs.run(job)
+            return [reply if isinstance(reply, CacheError) else False for reply in replies]
+        return await self._confirm([job], names, tags, versions, repeat(1.0))
+
+    async def holders(self, name: bytes) -> bytes:
+        ((reply,),) = await self._jobs.run(Job(_HOLDERS, [lease_names([name])], (), []))
+        if isinstance(reply, CacheError):
+            raise reply
+        return bytes(reply)
+
+    async def _confirm(
+        self,
+        jobs: Sequence[Job],
+        names: Sequence[bytes],
+        tags: Sequence[Tags],
+        versions: Sequence[bytes],
+        keeps: Iterable[float],
+    ) -> list[bool | CacheError]:
+        """Run jobs, of which the last replies 1 where the lease was held, and check the tags."""
+        stamps, *_, replies = await self._jobs.stamp(names, tags, keeps, *jobs)
+        return [
+            stamp == granted if reply == 1 else reply or False
+            for reply, stamp, granted in zip(replies, stamps, versions, strict=True)
+        ]
+
+
+def _granted(stamp: bytes | CacheError, failures: int) -> Granted | CacheError:
+    return stamp if isinstance(stamp, CacheError) else Granted(stamp, failures)
+
+
+def _outcome(stamp: bytes | CacheError, reply: Any) -> Granted | Busy | Changed | CacheError:
+    if isinstance(reply, CacheError):
+        return reply
+    if isinstance(reply, list):
         # Redis counts whole milliseconds, and a key is there until its last one has passed.
-        return Busy(reply[1], (reply[2] + 1) / 1000) if reply[0] == 1 else Changed()
-
-    async def renew(self, ticket: Ticket, lease: float) -> bool:
-        call = Call(_RENEW, (lease_name(ticket.name),), (ticket.token, millis(lease)))
-        return await self._confirm(ticket, call, lease)
-
-    async def fill(self, ticket: Ticket, body: bytes, life: Life, keep: float, drop: bool) -> bool:
-        # If a tag has changed, the entry is still stored, with tokens that no reader accepts.
-        channels = (self._channels.wake, self._channels.drop if drop else b"")
-        args = (ticket.token, millis(life.fresh), millis(life.kept), *channels, body)
-        call = Call(_FILL, (ticket.name, lease_name(ticket.name)), args)
-        return await self._confirm(ticket, call, keep)
-
-    async def release(
-        self, ticket: Ticket, news: bytes, forget: bool = False, backoff: Backoff | None = None
-    ) -> bool:
-        channels = (self._channels.wake, self._channels.drop if forget else b"")
-        failures, pause = backoff or (0, 0.0)
-        args = (ticket.token, news, *channels, failures, millis(pause + BACKOFF_MEMORY))
-        call = Call(_RELEASE, (ticket.name, lease_name(ticket.name)), args)
-        return await self._confirm(ticket, call, 1.0)
-
-    async def holder(self, name: bytes) -> Busy | None:
-        (reply,) = await self._router.run([Call(_LOADER, (lease_name(name),), ())])
-        return Busy(reply[0], reply[1] / 1000) if reply else None
-
-    async def _confirm(self, ticket: Ticket, call: Call, keep: float) -> bool:
-        calls = self._entries.stamp_calls(ticket.name, ticket.tags, keep) if ticket.tags else []
-        *tokens, held = await self._router.run([*calls, call])
-        return bool(held) and b"".join(tokens) == ticket.tokens
+        return Busy(reply[0], (reply[1] + 1) / 1000)
+    return _CHANGED if reply < 0 else _granted(stamp, reply)

@@ -1,25 +1,25 @@
 """Entries and their tags on a cluster, where a tag may lie on another shard than its entries.
 
-The implicit tags do not: each partition has its own. So the first token of an entry is always one
-that its own shard made, and tells whether that shard has failed over since.
+The implicit tags do not: each partition has its own. So the first tag version of an entry is always
+one that its own shard made, and tells whether that shard has failed over since.
 """
 
-import asyncio
-import math
 import os
-from collections.abc import Sequence
-from time import monotonic
+from collections.abc import Mapping, Sequence
 
-from asynccache._keys.names import EVERYTHING, Tags, Values, is_implicit
-from asynccache._redis.batch import Call
+from asynccache._keys.names import Tags, Values, is_implicit
+from asynccache._redis.batch import Call, Reply
 from asynccache._redis.cluster import ClusterRouter
 from asynccache._redis.partitions import PARTITIONS, partition_of
-from asynccache._store.redis.entries import AT_ONCE, STAMP, RedisEntries
+from asynccache._store.protocols import NO_DURABLES, Delete
+from asynccache._store.redis.entries import RedisEntries
 from asynccache._store.redis.scripts import Channels, millis, script
+from asynccache._store.versions import distrusted, is_trusted
+from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheError, CacheUnavailable
+from asynccache._support.tasks import in_groups
 
-_STAMP = script(__name__, "tag_closed", "stamp", preamble=STAMP.preamble, stores=True)
-_SWEEP = script(__name__, "tag_sweep")
+_SWEEP = script(__name__, "tags", "tag_sweep")
 _ANNOUNCE = script(__name__, "leases", "tag_swept")
 _CLOSED_FOR = 5.0
 """At least, and at least this many timeouts, if the process that sweeps dies half way."""
@@ -31,47 +31,53 @@ class PartitionedEntries(RedisEntries):
         self._cluster = router
         self.read = self._read
 
-    async def _read(self, name: bytes, tags: Values) -> Values:
-        """A token counts only if the server that answered with it is one to trust for it."""
-        fetch = self._cluster.fetch
-        if apart := [tag for tag in tags if not is_implicit(tag)]:
-            beside: Values = {tag: None for tag in tags if tag not in apart}
-            reads = fetch(name, beside), *(fetch(tag, {}) for tag in apart)
-            (found, server), *others = await asyncio.gather(*reads)
-            values = {key: found[key] for key in (name, *beside)}
-            for tag, (other, its_server) in zip(apart, others, strict=True):
-                values[tag] = other[tag] if self._trusts(its_server, other[tag] or b"") else None
-        else:
-            values, server = await fetch(name, tags)
-        if (token := values.get(EVERYTHING)) and not self._trusts(server, token):
-            return values | {EVERYTHING: None}
-        return values
+    async def _read(self, name: bytes, tags: Values) -> Reply:
+        if all(map(is_implicit, tags)):
+            return await self._cluster.read(name, tags)
+        (reply,) = await self._read_apart({name: tags})
+        if isinstance(reply, CacheError):
+            raise reply
+        return reply
 
-    def age(self, name: bytes, token: bytes, fresh_until: float) -> float:
-        server = self._cluster.server_of(name)
-        return server.now() - fresh_until if self._trusts(server, token) else math.inf
+    async def read_many(self, entries: Mapping[bytes, Tags]) -> Sequence[Reply | CacheError]:
+        return await self._read_apart({name: tags.wanted for name, tags in entries.items()})
 
-    def stamp_calls(self, name: bytes, tags: Tags, keep: float) -> list[Call]:
-        home = partition_of(name)
-        return [
-            self._stamp(_STAMP, tag, keep, home)
-            if is_implicit(tag)
-            else self._stamp(STAMP, tag, keep, None)
-            for tag in tags.names
-        ]
+    async def _read_apart(self, entries: Mapping[bytes, Values]) -> list[Reply | CacheError]:
+        wanted: dict[int, Values] = {}
+        for name, tags in entries.items():
+            beside = wanted.setdefault(partition_of(name), {})
+            beside[name] = None
+            for tag in tags:
+                place = beside if is_implicit(tag) else wanted.setdefault(partition_of(tag), {})
+                place[tag] = None
+        replies = await self._cluster.read_each(wanted)
+        return [self._join(name, tags, replies) for name, tags in entries.items()]
 
-    async def delete(self, names: Sequence[bytes]) -> dict[bytes, CacheError]:
-        failed: dict[bytes, CacheError] = {}
-        for name in filter(is_implicit, names):
-            await self._sweep(name, failed)
-        calls = [self._delete(name) for name in names]
-        for call in calls:
-            if is_implicit(call.keys[0]):
-                call.script, call.args = _ANNOUNCE, (self._channels.drop,)
-        await self._delete_each(calls, failed)
-        return failed
+    def _join(
+        self, name: bytes, tags: Values, replies: Mapping[int, Reply | CacheError]
+    ) -> Reply | CacheError:
+        """One entry's reply. A version counts only as far as the server that gave it is trusted."""
+        own = replies[partition_of(name)]
+        if isinstance(own, CacheError):
+            return own
+        values = {name: own.values[name]}
+        for tag in tags:
+            reply = own if is_implicit(tag) else replies[partition_of(tag)]
+            if isinstance(reply, CacheError):
+                return reply
+            version = reply.values[tag]
+            if version and not is_trusted(version, reply, self._trust_replicas):
+                version = distrusted(version)
+            values[tag] = version
+        return Reply(values, own.now, own.epoch, own.promoted)
 
-    async def _sweep(self, tag: bytes, failed: dict[bytes, CacheError]) -> None:
+    async def delete(self, rows: Sequence[Delete]) -> list[bytes | CacheError]:
+        outcomes = {name: await self._sweep(name, how) for name, how in rows if is_implicit(name)}
+        if others := [row for row in rows if row[0] not in outcomes]:
+            outcomes |= zip((name for name, _ in others), await super().delete(others), strict=True)
+        return [outcomes[name] for name, _ in rows]
+
+    async def _sweep(self, tag: bytes, durables: bytes | None) -> bytes | CacheError:
         """Delete every copy of a tag, as if at one instant.
 
         Deleting them one by one would let an old value cross over:
@@ -81,25 +87,20 @@ class PartitionedEntries(RedisEntries):
 
         So all are closed first, and none is opened until the last is closed.
         """
-        mark, hold = os.urandom(8), _CLOSED_FOR * max(1.0, self._cluster.timeout)
+        mark = os.urandom(8) if durables is None else b""
+        hold, began = _CLOSED_FOR * max(1.0, self._cluster.timeout), monotonic()
 
-        async def each_copy(close_for: int) -> None:
-            args = (mark, close_for)
+        async def each_copy(close_for: int) -> list[object]:
+            args = (mark, close_for, os.urandom(8))
             calls = [Call(_SWEEP, (tag,), args, home=home) for home in range(PARTITIONS)]
-            await self._delete_each(calls, failed)
+            return await in_groups(self._cluster.run_each, calls)
 
-        began = monotonic()
         if self._cluster.whole:
-            await each_copy(millis(hold))
+            replies = await each_copy(millis(hold))
             if monotonic() - began >= hold:
-                failed[tag] = CacheUnavailable("Reaching every shard of the cluster took too long")
+                replies.append(CacheUnavailable("Reaching every shard took too long"))
         else:  # It has to be repeated anyway.
-            failed[tag] = CacheUnavailable("A shard of the cluster is down")
-        await each_copy(0)
-
-    async def _delete_each(self, calls: Sequence[Call], failed: dict[bytes, CacheError]) -> None:
-        for start in range(0, len(calls), AT_ONCE):
-            group = calls[start : start + AT_ONCE]
-            for call, reply in zip(group, await self._cluster.run_each(group), strict=True):
-                if isinstance(reply, CacheError):
-                    failed[call.keys[0]] = reply
+            replies = [CacheUnavailable("A shard of the cluster is down")]
+        replies += await each_copy(0)
+        replies += await self._cluster.run_each([Call(_ANNOUNCE, (tag,), (self._channels.drop,))])
+        return next((reply for reply in replies if isinstance(reply, CacheError)), NO_DURABLES)

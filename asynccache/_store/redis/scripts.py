@@ -1,11 +1,10 @@
 """Loading the Lua files, and the units that they count in."""
 
 import math
-from collections.abc import Callable
 from importlib.resources import files
 from typing import NamedTuple
 
-from asynccache._redis.batch import Script, Words
+from asynccache._redis.batch import Call, Preamble, Script, Words
 from asynccache._redis.server import Server
 
 
@@ -17,7 +16,7 @@ class Channels(NamedTuple):
 def script(
     module: str,
     *names: str,
-    preamble: Callable[[Server], Words] | None = None,
+    preamble: Preamble | None = None,
     stores: bool = False,
 ) -> Script:
     """The files with these names in the `lua` folder beside `module`, joined."""
@@ -26,9 +25,9 @@ def script(
     return Script(source, preamble, stores)
 
 
-def deadline(server: Server) -> Words:
+def deadline(server: Server, call: Call) -> Words:
     """A preamble for a write that must not land after its sender has given up."""
-    return (server.deadline(),)
+    return (server.deadline(call.size),)
 
 
 def millis(seconds: float) -> int:

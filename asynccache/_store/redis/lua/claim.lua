@@ -1,32 +1,46 @@
--- Takes the right to load an entry, unless there is no need or someone else has it.
--- KEYS: entry, lease
--- ARGV: token, lease (ms), want (m, r or f), size of an entry's head, back-off memory (ms),
---       the head of the entry that the caller rejected
--- Returns {0, failures} if granted, {1, holder, remaining ms} if busy, {2} if the entry changed.
-local want = ARGV[3]
-if want ~= 'f' then
-  local head = head_of(KEYS[1], ARGV[4])
-  if head ~= '' and head ~= ARGV[6] then
-    return {2}
+-- Takes the right to load entries, except where there is no need or someone else has it.
+-- KEYS: entries, leases
+-- ARGV: lease (ms), back-off memory (ms); tokens, and modes (m, r, f or o) that are each followed
+--       by the head of the entry that the caller rejected
+-- Returns for each the count of failed refreshes if granted, -1 if the entry has changed, or
+-- {holders, remaining ms} if busy.
+local function claim(entry, lease, token, request)
+  local mode = string.sub(request, 1, 1)
+  if mode ~= 'f' then
+    local head = head_of(entry)
+    if head ~= '' and mode .. head ~= request then
+      return -1
+    end
   end
+  local slow_holders
+  if mode == 'o' then
+    slow_holders, token = string.match(token, '^(.*) (.+)$')
+  end
+  if redis.call('SET', lease, '1L' .. token, 'NX', 'PX', ARGV[1]) then
+    return 0
+  end
+
+  local state, holders = read_lease(lease)
+  local remaining, failures = redis.call('PTTL', lease), 0
+  if state == 'B' then
+    failures = tonumber(holders) or 0
+    if mode == 'r' and remaining > tonumber(ARGV[2]) then
+      return {holders, remaining - ARGV[2]}
+    end
+  elseif state and holders == slow_holders then
+    state, token = 'W', holders .. ' ' .. token
+  elseif state and mode ~= 'f' and remaining >= 0 then
+    if state == 'L' and mode ~= 'r' then
+      redis.call('SETRANGE', lease, 1, 'W')
+    end
+    return {holders, remaining}
+  end
+  redis.call('SET', lease, (state == 'W' and '1W' or '1L') .. token, 'PX', ARGV[1])
+  return failures
 end
 
-local state, holder = read_lease(KEYS[2])
-local failures = 0
-if state == 'B' then
-  failures = tonumber(holder) or 0
-  local pause = redis.call('PTTL', KEYS[2]) - ARGV[5]
-  if want == 'r' and pause > 0 then
-    return {1, holder, pause}
-  end
-elseif state and want ~= 'f' then
-  local remaining = redis.call('PTTL', KEYS[2])
-  if remaining >= 0 then
-    if state == 'L' and want == 'm' then
-      redis.call('SETRANGE', KEYS[2], 1, 'W')
-    end
-    return {1, holder, remaining}
-  end
+local rows, replies = #KEYS / 2, {}
+for row = 1, rows do
+  replies[row] = claim(KEYS[row], KEYS[rows + row], ARGV[2 + row], ARGV[2 + rows + row])
 end
-redis.call('SET', KEYS[2], (state == 'W' and '1W' or '1L') .. ARGV[1], 'PX', ARGV[2])
-return {0, failures}
+return replies

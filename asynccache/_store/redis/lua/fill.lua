@@ -1,13 +1,20 @@
--- Stores a loaded value and releases its lease.
--- KEYS: entry, lease
--- ARGV: token, fresh (ms), kept (ms), wake channel, drop channel or "", body
--- Returns 1 if the token still held the lease, else 0 with nothing changed.
-local state, holder = read_lease(KEYS[2])
-if holder ~= ARGV[1] then
-  return 0
+-- Stores loaded values and ends their leases.
+-- KEYS: entries, leases
+-- ARGV: wake channel, drop channel; tokens, fresh (ms), kept (ms), 1 to tell local tiers, bodies
+-- Returns for each 1 if the token still held the lease, else 0 with nothing changed.
+local rows, leases, now, replies, ended = #KEYS / 2, read_leases(), now_ms(), {}, {}
+for row = 1, rows do
+  local entry, at = KEYS[row], 2 + row
+  replies[row] = 0
+  if holds(leases[row], ARGV[at]) then
+    write_entry(entry, ARGV[at + 4 * rows], now, ARGV[at + rows], ARGV[at + 2 * rows])
+    wake(leases[row], ARGV[1], 's', entry)
+    if ARGV[at + 3 * rows] == '1' then
+      publish(ARGV[2], 'd', entry)
+    end
+    replies[row], ended[#ended + 1] = 1, KEYS[rows + row]
+  end
 end
--- The write comes first: once a script has deleted anything, Redis lets it exceed maxmemory.
-write_entry(KEYS[1], ARGV[6], now_ms(), ARGV[2], ARGV[3])
-end_lease(KEYS[2], state, ARGV[4], 's', KEYS[1])
-publish(ARGV[5], 'd', KEYS[1])
-return 1
+-- This comes last: once a script has deleted anything, Redis lets it exceed maxmemory.
+delete_all(ended)
+return replies

@@ -1,33 +1,53 @@
--- Put before each script that handles a load lease.
--- A lease is "1" (its format), a state, and then the holder's token. The state is L for loading,
--- W for loading with waiters, or B for backing off, when a count of failures takes the token's place.
+-- Put before each script that handles entries or their leases.
+-- A lease is "1" (its format), a state, and then its holders' tokens, with spaces between. The
+-- state is L for loading, W for loading with waiters, or B for backing off, when a count of
+-- failures takes the tokens' place.
+-- Most of these scripts take rows. Their keys, and their last arguments, come column by column.
 
--- The state and token of the lease, or nothing if the key is absent or holds something else.
-local function read_lease(key)
-  local value = redis.pcall('GET', key)
+-- The state and holders in a lease's value, or nothing if it is absent or something else.
+local function parse_lease(value)
   if type(value) == 'string' then
     return string.match(value, '^1([LWB])(.+)$')
   end
 end
 
--- The first bytes of an entry, or "" if the key is absent or holds another type.
-local function head_of(key, size)
-  local head = redis.pcall('GETRANGE', key, 0, size - 1)
-  return type(head) == 'string' and head or ''
+local function read_lease(key)
+  return parse_lease(redis.pcall('GET', key))
 end
 
--- On no channel if it is "". Messages only save time, so a user that may not publish can write.
-local function publish(channel, news, key)
-  if channel ~= '' then
-    redis.pcall('PUBLISH', channel, news .. key)
+-- The values of the second half of the keys.
+local function read_leases()
+  return redis.call('MGET', unpack(KEYS, #KEYS / 2 + 1))
+end
+
+-- Where the token starts and ends in a lease's value, if it is one of the holders.
+local function holds(value, token)
+  if type(value) == 'string' then
+    return string.find(value, token, 3, true)
   end
 end
 
--- Deletes the lease, whose state the caller has read, and wakes its waiters.
-local function end_lease(key, state, wake_channel, news, entry_key)
-  redis.call('DEL', key)
-  if state == 'W' then
-    publish(wake_channel, news, entry_key)
+-- The first bytes of an entry, or "" if the key is absent or holds another type.
+local function head_of(key, last)
+  local head = redis.pcall('GETRANGE', key, '0', last or '29')
+  return type(head) == 'string' and head or ''
+end
+
+-- Messages only save time, so a user that may not publish can still write.
+local function publish(channel, message, key)
+  redis.pcall('PUBLISH', channel, message .. key)
+end
+
+-- Tells the waiters, if the lease with this value has any.
+local function wake(value, channel, message, entry_key)
+  if type(value) == 'string' and string.byte(value, 2) == 87 then
+    publish(channel, message, entry_key)
+  end
+end
+
+local function delete_all(keys)
+  if keys[1] then
+    redis.call('DEL', unpack(keys))
   end
 end
 

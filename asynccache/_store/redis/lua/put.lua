@@ -1,16 +1,24 @@
--- Writes an entry and revokes its lease, so that a running load cannot overwrite it.
--- KEYS: entry, lease
--- ARGV: deadline (ms), fresh (ms), kept (ms), wake channel, drop channel,
---       size of an entry's head or 0 to write regardless, the head that must be there, body
--- Returns 1; or, with nothing changed, 0 if the head differs and -1 if the sender has given up.
-local now = now_ms()
-if now > tonumber(ARGV[1]) then
-  return -1
+-- Writes entries and revokes their leases, so that a running load cannot overwrite them.
+-- KEYS: entries, leases
+-- ARGV: deadline (ms), wake channel, drop channel; fresh (ms), kept (ms),
+--       "=" and the head that must be there or "" to write regardless, bodies
+-- Returns for each 1; or, with nothing changed, 0 if the head differs and -1 if the sender has
+-- given up.
+local rows, leases, now, replies, ended = #KEYS / 2, read_leases(), now_ms(), {}, {}
+local late = now > tonumber(ARGV[1])
+for row = 1, rows do
+  local entry, at = KEYS[row], 3 + row
+  local guard = ARGV[at + 2 * rows]
+  if late then
+    replies[row] = -1
+  elseif guard ~= '' and guard ~= '=' .. head_of(entry) then
+    replies[row] = 0
+  else
+    write_entry(entry, ARGV[at + 3 * rows], now, ARGV[at], ARGV[at + rows])
+    wake(leases[row], ARGV[2], 's', entry)
+    publish(ARGV[3], 'd', entry)
+    replies[row], ended[#ended + 1] = 1, KEYS[rows + row]
+  end
 end
-if ARGV[6] ~= '0' and head_of(KEYS[1], ARGV[6]) ~= ARGV[7] then
-  return 0
-end
-write_entry(KEYS[1], ARGV[8], now, ARGV[2], ARGV[3])
-end_lease(KEYS[2], read_lease(KEYS[2]), ARGV[4], 's', KEYS[1])
-publish(ARGV[5], 'd', KEYS[1])
-return 1
+delete_all(ended)
+return replies

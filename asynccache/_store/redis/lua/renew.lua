@@ -1,9 +1,9 @@
--- Extends a load lease.
--- KEYS: lease
--- ARGV: token, lease (ms)
--- Returns 1 if the token still held it, else 0.
-local _, holder = read_lease(KEYS[1])
-if holder ~= ARGV[1] then
-  return 0
+-- Extends load leases.
+-- KEYS: leases
+-- ARGV: lease (ms); tokens
+-- Returns for each 1 if the token still held it, else 0.
+local leases, replies = redis.call('MGET', unpack(KEYS)), {}
+for row = 1, #KEYS do
+  replies[row] = holds(leases[row], ARGV[1 + row]) and redis.call('PEXPIRE', KEYS[row], ARGV[1]) or 0
 end
-return redis.call('PEXPIRE', KEYS[1], ARGV[2])
+return replies

@@ -1,4 +1,4 @@
-"""Keeps a lease alive while its holder works."""
+"""Keeps a lock's lease alive while its holder works."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -30,11 +30,11 @@ class Watchdog:
         self._on_lost = on_lost
         self.deadline = since + lease
         # Most holders are done before the first renewal, and never pay for a task.
-        self._bell = tasks.alarms.set(since + lease / 3 - GRAIN, self._start)
+        self._slot = tasks.timers.set(since + lease / 3 - GRAIN, self._start)
         self._task: asyncio.Task[None] | None = None
 
     def stop(self) -> None:
-        self._bell.cancel(self._start)
+        self._tasks.timers.cancel(self._slot, self._start)
         if self._task:
             self._task.cancel()
 

@@ -1,0 +1,118 @@
+"""The thread that probes a failed Redis, and does what is owed to it.
+
+It has an event loop of its own, because the application's may be gone by the time that Redis is
+back, or, for synchronous callers, may never have existed. It runs only while it has work.
+"""
+
+import asyncio
+import math
+import socket
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+
+from asynccache._redis.breaker import Breakers, Health
+from asynccache._store.protocols import Backend, Store
+from asynccache._support.clock import monotonic
+from asynccache._support.errors import CacheError
+
+Chore: TypeAlias = Callable[[Store], Awaitable[object]]
+
+RETRY_AFTER = 0.2
+_LINGER = 5.0
+"""How long an idle thread keeps its connection for the next synchronous invalidation."""
+_MAX_CHORES = 10_000
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    def time(self) -> float:
+        return monotonic()
+
+    async def getaddrinfo(self, host: Any, port: Any, **hints: Any) -> Any:
+        # The default uses a thread pool, which refuses work once the interpreter is exiting.
+        return socket.getaddrinfo(host, port, **hints)
+
+
+class Background:
+    def __init__(
+        self, backend: Backend, breakers: Breakers, deliver: Chore, due_in: Callable[[], float]
+    ) -> None:
+        """Each round calls `deliver`. `due_in` says how soon that has work, or is infinite."""
+        self.chores: deque[tuple[Chore, float]] = deque(maxlen=_MAX_CHORES)
+        self._backend = backend
+        self._breakers = breakers
+        self._deliver = deliver
+        self._due_in = due_in
+        self._state = threading.Condition()
+        self._thread: threading.Thread | None = None
+        self._woken = self._retiring = False
+
+    def retry(self, chore: Chore, within: float) -> None:
+        """Try to free a lease or lock that has been orphaned, until it runs out anyway."""
+        self.chores.append((chore, monotonic() + within))
+        if self._breakers.health is Health.UP and not self._retiring:
+            self.wake()
+
+    def wake(self) -> None:
+        with self._state:
+            self._woken, self._retiring = True, False
+            self._state.notify_all()
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._main, name="asynccache", daemon=True)
+                self._thread.start()
+
+    def retire(self) -> threading.Thread | None:
+        """Stop probing, and end as soon as nothing is owed. Returns the thread, to join."""
+        with self._state:
+            self._retiring = True
+            self._state.notify_all()
+            return self._thread
+
+    def _main(self) -> None:
+        with asyncio.Runner(loop_factory=_Loop) as runner:
+            runner.run(self._work())
+
+    async def _work(self) -> None:
+        store = self._backend.open()
+        try:
+            while True:
+                if self._breakers.health is not Health.UP:
+                    await store.probe()
+                await self._deliver(store)
+                if self.chores and not self._breakers.down:
+                    chores = [self.chores.popleft() for _ in range(len(self.chores))]
+                    await asyncio.gather(*(self._do(store, *chore) for chore in chores))
+                if not self._rest():
+                    return
+                await asyncio.sleep(0.001)  # Notices a connection that closed during the rest.
+        finally:
+            await store.aclose()
+
+    async def _do(self, store: Store, chore: Chore, until: float) -> None:
+        try:
+            if monotonic() < until:
+                await chore(store)
+        except CacheError:
+            self.chores.append((chore, until))
+
+    def _rest(self) -> bool:
+        """Wait for the next round, if there is to be one. Nothing else runs on this loop."""
+        breakers = self._breakers
+        with self._state:
+            due_in, broken = self._due_in(), breakers.health is not Health.UP
+            # In an outage, new invalidations do not hasten the next attempt.
+            self._state.wait_for(
+                lambda: (
+                    (self._woken and not (broken and breakers.down))
+                    or (self._retiring and due_in == math.inf)
+                ),
+                min(RETRY_AFTER if broken else _LINGER, due_in),
+            )
+            woken, self._woken = self._woken, False
+            if self._due_in() != math.inf or (not self._retiring and (woken or broken)):
+                return True
+            if self._retiring:
+                breakers.reset()
+            self._thread = None
+            return False

@@ -1,0 +1,101 @@
+"""A cached call, and the settings and options that govern it."""
+
+import os
+import random
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from asynccache._keys.addresses import AddressOf
+from asynccache._keys.binding import Arguments, Keywords
+from asynccache._keys.names import Tags
+from asynccache._store.protocols import Ttl
+from asynccache._support import checks
+from asynccache._support.events import Meter
+from asynccache._values.codec import Serializer
+
+
+@dataclass(slots=True)
+class Expiry:
+    ttl: float | Callable[[Any], checks.Duration]
+    none_ttl: float | None = None
+    """None treats a `None` result like any other."""
+    jitter: float = 0.0
+    stale_for: float = 0.0
+    stale_if_error: float = 0.0
+
+    def ttl_of(self, value: Any) -> Ttl | None:
+        """How long to keep a result, or None if it is not to be stored."""
+        ttl, grace = self.ttl, max(self.stale_for, self.stale_if_error)
+        if value is None and self.none_ttl is not None:
+            # Never served stale: lookups of made-up ids must not fill the store for long.
+            ttl, grace = self.none_ttl if callable(ttl) else min(ttl, self.none_ttl), 0.0
+        elif callable(ttl):
+            ttl = min(checks.as_seconds("The result of ttl", ttl(value)), checks.LONGEST)
+        if ttl <= 0:
+            return None
+        ttl *= 1 - self.jitter * _random.random()
+        return ttl, ttl + grace
+
+
+_random = random.Random()  # Not the shared generator, which the application may have seeded.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_random.seed)
+
+
+@dataclass(slots=True)
+class Policy:
+    """How one function's results are loaded and kept."""
+
+    loader: Callable[..., Awaitable[Any]]
+    serializer: Serializer
+    meter: Meter
+    expiry: Expiry
+    detach: bool
+    load_timeout: float | None
+    """None leaves it to the cache; `math.inf` is no limit."""
+    exists: Callable[..., Any] | None = None
+    fallback: Callable[..., Any] | None = None
+
+
+class Call:
+    """A call for one entry. `cached_many` overrides the methods, for an entry for each id."""
+
+    __slots__ = ("address_of", "args", "entries", "kwargs", "policy")
+
+    def __init__(
+        self,
+        policy: Policy,
+        entries: dict[bytes, Tags],
+        args: Arguments,
+        kwargs: Keywords,
+        address_of: AddressOf | None,
+    ) -> None:
+        self.policy = policy
+        self.entries = entries
+        self.args = args
+        self.kwargs = kwargs
+        self.address_of = address_of
+        """Works out the name and tags again. None where those cannot change."""
+
+    def invoke(self, function: Callable[..., Any], names: Collection[bytes]) -> Any:
+        """Call the loader, `exists` or `fallback` for these entries, with the caller's objects."""
+        return function(*self.args, **self.kwargs)
+
+    def values(self, result: Any, names: Collection[bytes]) -> list[Any]:
+        """From the result of the loader or `fallback`, a value for each name."""
+        return [result]
+
+    def verdicts(self, result: Any, names: Collection[bytes]) -> list[Any]:
+        """From the result of `exists`, an answer for each name."""
+        return [result]
+
+    def has_changed(self) -> bool:
+        """Whether the arguments have other keys or tags than they had when the call began."""
+        if self.address_of is None:
+            return False
+        try:
+            name, tags, _ = self.address_of(self.args, self.kwargs)
+        except Exception:  # They have no key at all now.
+            return True
+        return name not in self.entries or self.entries[name].label != tags.label

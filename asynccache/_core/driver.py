@@ -1,0 +1,93 @@
+"""How `fetch` reads, waits, runs a loader and spawns, on asyncio.
+
+`fetch` and `run_loader` await nothing but a driver and the user's functions. So a driver that
+blocks can run them in a plain thread, and hand their I/O to another thread's loop.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from asynccache._core.loads import LoadTable
+from asynccache._core.local import LocalCache
+from asynccache._core.pending import Pending
+from asynccache._core.reads import Reader
+from asynccache._core.results import Failed, Result
+from asynccache._core.run import run_loader
+from asynccache._core.settings import Settings
+from asynccache._core.waiters import Load, Waiter
+from asynccache._store.protocols import Store
+from asynccache._support.errors import CacheError, CacheUnavailable
+from asynccache._support.tasks import Tasks
+
+
+class Driver:
+    def __init__(
+        self,
+        cache: object,
+        settings: Settings,
+        store: Store,
+        tasks: Tasks,
+        reader: Reader,
+        table: LoadTable,
+        local: LocalCache | None,
+        pending: Pending,
+        clock: Callable[[], float],
+    ) -> None:
+        self.cache = cache
+        """Tells one `Cache` from another in a `LoadContext`."""
+        self.settings = settings
+        self.read_one = store.entries.read
+        self.reader = reader
+        self.table = table
+        self.local = local
+        self.pending = pending
+        self.clock = clock
+        self._tasks = tasks
+        self._loop = tasks.loop
+
+    def wait(self, waiter: Waiter) -> Awaitable[None]:
+        """Until the table wakes the waiter."""
+        woken: asyncio.Future[None] = asyncio.Future(loop=self._loop)
+        waiter.signal = woken
+        return woken
+
+    def wake(self, waiter: Waiter) -> None:
+        if (woken := waiter.signal) and not woken.done():
+            try:
+                woken.set_result(None)
+            except RuntimeError:  # Its loop is closed.
+                return
+
+    def run(self, load: Load) -> Awaitable[Result]:
+        """Run the loader in the caller's task."""
+        task = asyncio.current_task()
+        assert task, "a loader runs in a task"
+        return run_loader(load, self.cache, self.settings, self.local, task)
+
+    def start(self, load: Load) -> None:
+        cancelled = partial(self._cancelled, load)
+        self._tasks.spawn(self._run_detached(load), cancelled, load.owner.context)
+
+    def interrupt(self, load: Load) -> None:
+        if load.task:
+            load.expired = True
+            load.task.cancel()
+
+    def _cancelled(self, load: Load) -> None:
+        error = CacheUnavailable("The load was cancelled, as when the cache or its loop is closed")
+        self.table.finished(load, Failed(error, personal=True))
+
+    async def _run_detached(self, load: Load) -> None:
+        try:
+            result = await self.run(load)
+        except asyncio.CancelledError as cancelled:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            result = Failed(CacheError("The loader awaited something that was cancelled"))
+            result.error.__cause__ = cancelled  # Raising it as it is would cancel every caller.
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # The callers raise it, as they would without a cache.
+            result = Failed(error)
+        self.table.finished(load, result)

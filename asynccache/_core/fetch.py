@@ -1,0 +1,253 @@
+"""The one flow of a cached call: local copy, read, classify, load, recover.
+
+A single call is a batch of one. `loads.py` decides who claims, loads and fills.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from contextvars import copy_context
+from typing import Any, TypeVar
+
+from asynccache._core import context
+from asynccache._core.calls import Call, Policy
+from asynccache._core.driver import Driver
+from asynccache._core.reads import UNAVAILABLE, Found, Fresh, Stale
+from asynccache._core.results import Failed, Loaded, Private
+from asynccache._core.run import timed_out
+from asynccache._core.waiters import NOTHING, Joins, Waiter
+from asynccache._keys.addresses import AddressOf
+from asynccache._keys.binding import Arguments, Keywords
+from asynccache._keys.names import Tags
+from asynccache._support.errors import CacheUnavailable, LoadTimeout, Overloaded, Unserializable
+from asynccache._support.events import Meter
+from asynccache._support.tasks import TURN, awaited, in_turns, next_turn
+from asynccache._values.codec import ABSENT, Serializer
+from asynccache._values.entry import HEAD_SIZE
+
+T = TypeVar("T")
+
+Answers = dict[bytes, Any]
+
+_current = context.current.get
+
+
+async def fetch_one(
+    driver: Driver,
+    policy: Policy,
+    name: bytes,
+    tags: Tags,
+    args: Arguments,
+    kwargs: Keywords,
+    address_of: AddressOf | None,
+) -> Any:
+    """`fetch` for one entry that has no local copy, with a shortcut for a fresh hit."""
+    began = driver.table.moment
+    version = driver.local.version() if driver.local else None
+    outcome: Found | Tags = tags
+    if not (
+        driver.pending.names or ((within := _current()) and within.bypasses(driver.cache, name))
+    ):
+        try:
+            reply = await driver.read_one(name, tags.wanted)
+        except CacheUnavailable:
+            outcome = UNAVAILABLE
+        else:
+            outcome = driver.reader.classify(reply, name, tags, policy.serializer, version)
+            if type(outcome) is Fresh:
+                if policy.meter.callbacks:
+                    policy.meter.count("hit")
+                else:
+                    policy.meter.stats.hits += 1
+                return outcome.value
+            del reply  # It holds the values of a whole batch, and a miss may wait for long.
+    call = Call(policy, {name: tags}, args, kwargs, address_of)
+    if isinstance(outcome, Tags):
+        return (await fetch(driver, call, began))[name]
+    old = {name: outcome} if outcome.raw else NOTHING
+    return (await _fetch_rest(driver, call, began, call.entries, old))[name]
+
+
+async def fetch(driver: Driver, call: Call, began: int) -> Answers:
+    """A value for each entry of a call that began at this moment of the table's."""
+    policy, entries, answers = call.policy, call.entries, {}
+    if own := _bypassed(driver, entries):
+        answers = await _ask(call, policy.loader, own)
+        entries = _without(entries, answers)
+    hits, old = await look_up(driver, entries, policy.serializer, policy.meter)
+    if len(hits) < len(entries):
+        answers |= await _fetch_rest(driver, call, began, _without(entries, hits), old)
+    hits |= answers
+    return hits
+
+
+async def refresh(driver: Driver, call: Call) -> Answers:
+    """Load and store now, whatever is stored or being loaded."""
+    if _bypassed(driver, call.entries) or not call.entries:
+        return await _ask(call, call.policy.loader, call.entries) if call.entries else {}
+    waiter = _waiter(driver, call, driver.table.moment, NOTHING)
+    waiter.context, waiter.forced, waiter.joins = None, True, Joins.NONE
+    waiter.has_substitute = False
+    return await _load(driver, waiter, call.entries, NOTHING)
+
+
+async def look_up(
+    driver: Driver,
+    entries: dict[bytes, Tags],
+    serializer: Serializer,
+    meter: Meter,
+    adopt: bool = False,
+) -> tuple[Answers, dict[bytes, Found]]:
+    """The fresh values, from local copies or the store, and the entries that are of no use."""
+    answers: Answers = {}
+    if local := driver.local:
+        async for group in in_turns(entries.items()):
+            for name, tags in group:
+                if (value := local.serve(name, tags, serializer, adopt)) is not ABSENT:
+                    answers[name] = value
+        meter.count("local_hit", len(answers))
+        entries = _without(entries, answers)
+    old, copies = {}, len(answers)
+    async for group in in_turns(entries.items()):
+        for name, found in (await driver.reader.read(dict(group), serializer, adopt)).items():
+            if type(found) is Fresh:
+                answers[name] = found.value
+            elif found.raw:
+                old[name] = found
+    meter.count("hit", len(answers) - copies)
+    return answers, old
+
+
+async def _fetch_rest(
+    driver: Driver, call: Call, began: int, missed: dict[bytes, Tags], old: Mapping[bytes, Found]
+) -> Answers:
+    """A value for each entry that has no fresh one."""
+    policy, answers = call.policy, {}
+    stale = _within(driver, old, policy.expiry.stale_for) if old else NOTHING
+    if stale:
+        missed = _without(missed, stale)
+    policy.meter.count("miss", len(missed))
+    if policy.exists and missed:
+        verdicts = call.verdicts(await awaited(call.invoke(policy.exists, missed)), missed)
+        answers = {name: None for name, exists in zip(missed, verdicts, strict=True) if not exists}
+        policy.meter.count("refused", len(answers))
+        missed = _without(missed, answers)
+
+    refreshing = {name: call.entries[name] for name in stale} if stale else NOTHING
+    if refreshing and policy.detach:
+        refresher = _waiter(driver, call, began, old)
+        refresher.stale, refresher.lender, refresher.context = refreshing, None, copy_context()
+        refresher.context.run(context.current.set, None)  # It is no part of an enclosing load.
+        driver.table.join(refresher, refreshing)
+        refreshing = NOTHING
+    if missed or refreshing:
+        waiter = _waiter(driver, call, began, old)
+        if refreshing:  # The loader borrows from its caller, so it cannot run after the call.
+            waiter.stale, missed = refreshing, missed | refreshing
+        answers |= await _load(driver, waiter, missed, old)
+    if stale:
+        stale = _without(stale, answers)
+        policy.meter.count("stale_hit", len(stale))
+        answers |= stale
+    return answers
+
+
+def _waiter(driver: Driver, call: Call, began: int, old: Mapping[bytes, Found]) -> Waiter:
+    policy, now = call.policy, driver.table.clock()
+    waiter = Waiter(call, driver, began, now, policy.load_timeout or driver.settings.load_timeout)
+    if policy.detach:
+        waiter.context = copy_context()
+    if old:
+        waiter.heads = {name: found.raw[:HEAD_SIZE] for name, found in old.items()}
+    if policy.fallback or (old and _within(driver, old, policy.expiry.stale_if_error)):
+        waiter.has_substitute = True
+    if within := _current():
+        waiter.lender = within.permit_of(driver.cache)
+        # Batches that wait inside their loaders can form a cycle, and with recursion one is likely.
+        if policy.meter in (batches := within.batches()):
+            waiter.joins = Joins.NONE
+        elif batches:
+            waiter.joins_until = now + driver.settings.load_lease
+    return waiter
+
+
+async def _load(
+    driver: Driver, waiter: Waiter, entries: dict[bytes, Tags], old: Mapping[bytes, Found]
+) -> Answers:
+    """Wait for loads of the entries, and run those that fall to this caller."""
+    policy, table = waiter.call.policy, driver.table
+    try:
+        if (joined := table.join(waiter, entries)) and not waiter.stale:
+            policy.meter.count("coalesced", joined)
+        while waiter.loads:
+            if load := waiter.turn:
+                waiter.turn = None
+                table.finished(load, await driver.run(load))
+            else:
+                await driver.wait(waiter)
+    finally:
+        if waiter.loads:
+            table.leave(waiter)
+
+    answers: Answers = {}
+    failures: dict[bytes, Failed] = {}
+    for result, names in waiter.answers:
+        if isinstance(result, Loaded):
+            if result.degraded and (names := [it for it in names if it not in waiter.stale]):
+                context.degrade()
+            for name in names:
+                answers[name] = policy.serializer.unpack(result.values[name])
+                if not len(answers) % TURN:
+                    await next_turn()
+        elif isinstance(result, Private):
+            answers |= result.values
+        elif isinstance(result, Failed):
+            failures |= dict.fromkeys(names, result)
+    if len(answers) < len(entries):
+        late = Failed(timed_out(policy, waiter.timeout))
+        unanswered = _without(_without(entries, answers), waiter.stale)
+        answers |= await _recover(
+            driver, waiter, {it: failures.get(it, late) for it in unanswered}, old
+        )
+    return answers
+
+
+async def _recover(
+    driver: Driver, waiter: Waiter, failures: dict[bytes, Failed], old: Mapping[bytes, Found]
+) -> Answers:
+    """Answer with expired values or the fallback, where the options allow it. Otherwise raise."""
+    policy, answers, unanswered = waiter.call.policy, {}, []
+    fallback = None if waiter.forced else policy.fallback
+    stale = _within(driver, old, policy.expiry.stale_if_error)
+    policy.meter.count("shed", sum(type(each.error) is Overloaded for each in failures.values()))
+    for name, failure in failures.items():
+        if name in stale and type(failure.error) is not Unserializable:
+            policy.meter.count("stale_hit")
+            answers[name] = stale[name]
+        elif fallback and isinstance(failure.error, Overloaded | LoadTimeout):
+            unanswered.append(name)
+        else:
+            raise failure.to_raise()
+    if unanswered and fallback:
+        context.degrade()
+        answers |= await _ask(waiter.call, fallback, unanswered)
+    return answers
+
+
+def _within(driver: Driver, old: Mapping[bytes, Found], grace: float) -> Answers:
+    """The values that have expired less than `grace` ago."""
+    oldest = driver.clock() - grace if grace else math.inf
+    return {n: it.value for n, it in old.items() if type(it) is Stale and it.expired_at > oldest}
+
+
+def _without(items: dict[bytes, T], names: Collection[bytes]) -> dict[bytes, T]:
+    return {name: item for name, item in items.items() if name not in names} if names else items
+
+
+def _bypassed(driver: Driver, names: Collection[bytes]) -> list[bytes]:
+    within = _current()
+    return [name for name in names if within.bypasses(driver.cache, name)] if within else []
+
+
+async def _ask(call: Call, function: Callable[..., Any], names: Collection[bytes]) -> Answers:
+    values = call.values(await awaited(call.invoke(function, names)), names)
+    return dict(zip(names, values, strict=True))

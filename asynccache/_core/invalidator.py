@@ -1,0 +1,257 @@
+"""Every change to an entry: to local copies, running loads and Redis, with retries and replays."""
+
+import asyncio
+import heapq
+import math
+import threading
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from asynccache._core.background import RETRY_AFTER, Background
+from asynccache._core.loads import LoadTable
+from asynccache._core.local import LocalCache
+from asynccache._core.pending import Pending, Recent
+from asynccache._keys.names import EVERYTHING, is_implicit
+from asynccache._redis.breaker import Breakers, Health
+from asynccache._redis.faults import Refused
+from asynccache._store.protocols import NO_DURABLES, Backend, Delete, Message, Store
+from asynccache._support.clock import monotonic
+from asynccache._support.errors import CacheError, CacheUnavailable, Misconfigured
+from asynccache._support.events import log
+from asynccache._support.tasks import Tasks, in_groups
+
+_SLOWEST_DELIVERY = 10_000
+"""Names a second. A caller that blocks allows this much time for a long queue."""
+
+owing: set["Invalidator"] = set()
+"""Holds those that have work, so that it is done at exit even if their `Cache` is gone."""
+
+
+class Site(NamedTuple):
+    """One event loop's part in a change."""
+
+    store: Store
+    tasks: Tasks
+    table: LoadTable
+
+
+class Invalidator:
+    """Shared by all loops and threads."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        breakers: Breakers,
+        local: LocalCache | None,
+        clock: Callable[[], float],
+        timeout: float,
+    ) -> None:
+        self.breakers = breakers
+        self.local = local
+        self.clock = clock
+        self.pending = Pending()
+        self.background = Background(backend, breakers, self._deliver, self._due_in)
+        self.sites: dict[asyncio.AbstractEventLoop, Site] = {}
+        self.patience = 2 * timeout + 0.5
+        """Enough to finish an attempt, connect and make another."""
+        self._deposed_for = backend.deposed_for
+        self._recent = Recent()
+        self._replays = 0
+        self._scheduled: list[tuple[float, Sequence[bytes]]] = []
+        self._state = threading.Condition()
+        self._attempted = 0
+        """The ticket up to which the latest attempt went."""
+        self._failures: dict[bytes, CacheError] = {}
+        """What that attempt could not deliver."""
+
+    # On an event loop
+
+    async def invalidate(
+        self, site: Site, names: Sequence[bytes], durables: bytes | None = None
+    ) -> bool:
+        """True once the store has confirmed. Cancelling the caller does not stop it."""
+        if self.breakers.down:
+            self.queue(names, durables)
+            site.table.revoke(names)
+            return False
+        error = await asyncio.shield(self.start(site, names, durables))
+        if error and not isinstance(error, CacheUnavailable):
+            raise error
+        return error is None
+
+    def start(
+        self, site: Site, names: Sequence[bytes], durables: bytes | None, doubt: float = 0.0
+    ) -> asyncio.Task[CacheError | None]:
+        """Invalidate in a task of the site's. What that does not deliver is queued."""
+
+        async def deliver() -> CacheError | None:
+            if failures := await self._delete(site.store, [(name, durables) for name in names]):
+                self.queue(list(failures), durables, doubt)
+            return next(iter(failures.values()), None)
+
+        delivery = site.tasks.spawn(deliver(), partial(self.queue, names, durables, doubt))
+        self.drop_copies(names)
+        site.table.revoke(names)
+        return delivery
+
+    def overwritten(self, site: Site, names: Collection[bytes]) -> None:
+        """Note a write that has reached Redis, or may have."""
+        self.drop_copies(names)
+        self._recent.add([(name, NO_DURABLES) for name in names])
+        site.table.revoke(names)
+
+    def on_message(self, message: bytes, name: bytes) -> None:
+        if message == Message.DROPPED:
+            self.drop_copies([name])
+
+    def on_subscription(self, up: bool) -> None:
+        if up:  # Not when it is lost: in an outage, the copies are what shields the origin.
+            self.drop_copies([EVERYTHING])
+
+    # From any thread
+
+    def drop_copies(self, names: Collection[bytes]) -> None:
+        if self.local and names:
+            self.local.drop(names)
+
+    def queue(
+        self, names: Sequence[bytes], durables: bytes | None = None, doubt: float = 0.0
+    ) -> int:
+        """Block the names in this process at once, and queue their deletion. Returns a ticket."""
+        return self._queue([(name, durables) for name in names], doubt)
+
+    def queue_later(self, names: Sequence[bytes], delay: float) -> None:
+        with self._state:
+            heapq.heappush(self._scheduled, (self.clock() + delay, names))
+            owing.add(self)
+        self.background.wake()
+
+    def queue_due(self, by: float) -> None:
+        """Queue what was scheduled for this time or earlier."""
+        with self._state:
+            while self._scheduled and self._scheduled[0][0] <= by:
+                names = self._scheduled[0][1]
+                self.pending.add([(name, None) for name in names])
+                self.drop_copies(heapq.heappop(self._scheduled)[1])
+
+    def confirm(self, names: Sequence[bytes]) -> None:
+        """Queue, and block until delivered. While Redis is down it raises at once."""
+        self._wait_for(self.queue(names), names, patient=not self.breakers.down)
+
+    def flush(self) -> None:
+        """Make one more attempt at whatever is queued, and raise if that fails."""
+        if self.pending.names:
+            self._wait_for(self.queue(()), None, patient=True)
+
+    def finish(self) -> None:
+        """`flush`, with what was scheduled for later too."""
+        self.queue_due(math.inf)
+        self.flush()
+
+    def replay(self) -> None:
+        """Others may have filled a new primary while this process still invalidated the old."""
+        self._replays += 1
+        if rows := self._recent.since(monotonic() - self._deposed_for):
+            self._queue(rows)
+
+    def succeed(self, earlier: "Invalidator", doubt: float) -> None:
+        """Read nothing that the invalidator before a fork or `configure` has yet to deliver."""
+        if names := list(earlier.pending.names):
+            self.queue(names, NO_DURABLES, doubt)
+
+    def adopt_history(self, earlier: "Invalidator") -> None:
+        self._recent = earlier._recent
+
+    def _queue(self, rows: Sequence[Delete], doubt: float = 0.0) -> int:
+        with self._state:
+            ticket = self.pending.add(rows, doubt)
+            owing.add(self)
+        self.drop_copies([name for name, _ in rows])
+        # On a Redis that takes them, any number are delivered as they are.
+        if (self._failures or self.breakers.down) and self.pending.limit():
+            self.drop_copies([EVERYTHING])
+        self.background.wake()
+        return ticket
+
+    def _wait_for(self, ticket: int, names: Sequence[bytes] | None, *, patient: bool) -> None:
+        timeout = self.patience + len(self.pending.names) / _SLOWEST_DELIVERY if patient else 0
+        with self._state:
+            attempted = self._state.wait_for(lambda: self._attempted >= ticket, timeout)
+            failures = self._failures
+        mine = failures if names is None else (*names, EVERYTHING)
+        error = next(filter(None, map(failures.get, mine)), None)
+        if isinstance(error, Misconfigured):
+            raise Misconfigured(*error.args)
+        if error or not attempted:
+            raise CacheUnavailable(
+                f"Redis has not confirmed {len(self.pending.names)} invalidation(s), which stay "
+                f"queued while this process lives. {error or 'It did not answer in time.'}"
+            )
+
+    # Delivering
+
+    async def _delete(self, store: Store, rows: Sequence[Delete]) -> dict[bytes, CacheError]:
+        """Returns the names that failed, and why."""
+        replays, failures, confirmed = self._replays, {}, []
+        outcomes = await in_groups(store.entries.delete, rows)
+        for (name, durables), outcome in zip(rows, outcomes, strict=True):
+            if isinstance(outcome, CacheError):
+                failures[name] = outcome
+            else:
+                confirmed.append((name, outcome if durables is None else durables))
+        # Again, since a read that overlapped the delete must leave no copy.
+        self.drop_copies([name for name, _ in confirmed])
+        self._recent.add(confirmed)
+        if replays != self._replays:  # The old primary may be the one that confirmed these.
+            self._queue(confirmed)
+        return failures
+
+    def _due_in(self) -> float:
+        with self._state:
+            soonest = self._scheduled[0][0] - self.clock() if self._scheduled else math.inf
+            if not (self._scheduled or self.pending.names):
+                owing.discard(self)
+            return max(0.0, min(soonest, RETRY_AFTER if self.pending.names else math.inf))
+
+    async def _deliver(self, store: Store) -> None:
+        self.queue_due(self.clock())
+        (owed, ticket), sent_at = self.pending.snapshot(), monotonic()
+        # While a shard is down, repeating a `clear()` would only keep emptying the others.
+        failures = {
+            name: error
+            for name, error in self._failures.items()
+            if self.breakers.health is Health.DOWN
+            and is_implicit(name)
+            and name in owed
+            and owed[name].ticket <= self._attempted
+        }
+        rows = [(name, each.durables) for name, each in owed.items() if name not in failures]
+        failures |= await self._delete(store, rows)
+        if refused := [row for row in rows if type(failures.get(row[0])) is Refused]:
+            failures = await self._borrow_a_connection(refused, failures)
+        self.pending.delivered({n: each for n, each in owed.items() if n not in failures}, sent_at)
+        if (wrong := _misconfigured(failures)) and not _misconfigured(self._failures):
+            log.error("Queued invalidations cannot be delivered: %s", wrong)
+        with self._state:
+            self._attempted, self._failures = ticket, failures
+            self._state.notify_all()
+
+    async def _borrow_a_connection(
+        self, rows: Sequence[Delete], failures: dict[bytes, CacheError]
+    ) -> dict[bytes, CacheError]:
+        """Redis takes no more connections, but one of the application's loops may have one."""
+        for loop, site in self.sites.copy().items():
+            if loop.is_running() and not self.breakers.down:
+                deleting = asyncio.run_coroutine_threadsafe(self._delete(site.store, rows), loop)
+                with suppress(TimeoutError, asyncio.CancelledError):
+                    left = await asyncio.wait_for(asyncio.wrap_future(deleting), self.patience)
+                    if not left:
+                        return {n: e for n, e in failures.items() if type(e) is not Refused}
+        return failures
+
+
+def _misconfigured(failures: dict[bytes, CacheError]) -> CacheError | None:
+    error = next(iter(failures.values()), None)
+    return error if isinstance(error, Misconfigured) else None

@@ -1,0 +1,306 @@
+"""The load table's I/O: the claims, renewals, fills and releases of one event loop.
+
+It runs in tasks of its own, so no caller can cancel it half way.
+"""
+
+import asyncio
+import math
+import random
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+from asynccache._core.invalidator import Invalidator
+from asynccache._core.limiter import LoadLimiter
+from asynccache._core.loads import LoadTable
+from asynccache._core.reads import UNAVAILABLE, Reader
+from asynccache._core.results import Abandoned, Failed, Loaded
+from asynccache._core.waiters import Load
+from asynccache._keys.names import UNTAGGED
+from asynccache._store.protocols import (
+    NO_DURABLES,
+    Busy,
+    Claim,
+    ClaimMode,
+    Granted,
+    Message,
+    Release,
+    Store,
+)
+from asynccache._support.batcher import Batcher
+from asynccache._support.clock import monotonic
+from asynccache._support.errors import CacheError, CacheUnavailable, Unserializable, describe
+from asynccache._support.events import Unstored, log
+from asynccache._support.tasks import Tasks, in_groups
+from asynccache._support.timers import Ticker
+
+_TICK = 0.02
+_CLAIMS_AT_ONCE = 8
+"""Groups. Or in a burst of misses, results would queue behind claims until leases ran out."""
+_LEASE_PER_ENTRY = 50e-6
+"""A huge batch gets longer leases, so that renewing them stays a small part of its work."""
+_FIRST_BACKOFF = 1.0
+_LONGEST_BACKOFF = 30.0
+
+_UNSENT = UNAVAILABLE.error()
+
+
+class Leases:
+    def __init__(
+        self,
+        store: Store,
+        tasks: Tasks,
+        reader: Reader,
+        limiter: LoadLimiter,
+        invalidator: Invalidator,
+        new_token: Callable[[], bytes],
+        length: float,
+        on_queued: Callable[[], None],
+    ) -> None:
+        """`on_queued` is called at each tick on which loads wait for a permit."""
+        self.table = LoadTable(self, limiter, new_token, monotonic)
+        store.listeners.append(self.table)
+        self._store = store
+        self._tasks = tasks
+        self._reader = reader
+        self._limiter = limiter
+        self._invalidator = invalidator
+        self._length = length
+        self._on_queued = on_queued
+        self._abandoned = False
+        self._window = asyncio.Semaphore(_CLAIMS_AT_ONCE)
+        self._ticker = Ticker(tasks.loop, _TICK, self._tick)
+        self._claims = Batcher(tasks, self._claim, self._claim_cancelled)
+        self._renewals = Batcher(tasks, self._renew, lambda _: None)
+        self._settlements = Batcher(tasks, self._settle, self._settle_cancelled)
+        self._releases = Batcher(tasks, self._release, self._release_later)
+
+    def notify(self, load: Load, granted: bool) -> bool:
+        try:
+            self._tasks.loop.call_soon_threadsafe(self.table.admitted, load, granted)
+        except RuntimeError:
+            return False
+        return True
+
+    def keep_time(self) -> None:
+        self._ticker.start()
+
+    def claim(self, load: Load) -> None:
+        self._claims.add(load, len(load.entries))
+
+    def read(self, load: Load) -> None:
+        async def read() -> None:
+            try:
+                self.table.was_read(load, await self._reader.read(entries, load.policy.serializer))
+            except CacheError as error:
+                self.table.was_read(load, error)
+
+        entries = load.entries
+        self._tasks.spawn(
+            read(), lambda: self.table.was_read(load, dict.fromkeys(entries, UNAVAILABLE))
+        )
+
+    def renew(self, load: Load) -> None:
+        if load.leases:
+            self._renewals.add(load, len(load.leases))
+
+    def settle(self, load: Load) -> None:
+        self._settlements.add(load, len(load.entries))
+
+    def release(self, load: Load, names: Collection[bytes]) -> None:
+        rows = [
+            (name, UNTAGGED, load.token, b"", Message.RELEASED, False, 0, 0.0) for name in names
+        ]
+        if rows and self._abandoned:
+            self._release_later([rows])
+        elif rows:
+            self._releases.add(rows, len(rows))
+
+    def lease_for(self, entries: Collection[Any]) -> float:
+        return max(self._length, len(entries) * _LEASE_PER_ENTRY)
+
+    def abandon(self) -> None:
+        """The loop will not run again, so the background thread has to release the leases."""
+        self._abandoned = True
+
+    def _tick(self) -> bool:
+        if self._limiter.queued:
+            self._on_queued()
+            self._limiter.reconsider()
+        self.table.tick()
+        return bool(self.table.loads)
+
+    def _send(
+        self, operation: Callable[[float, Sequence[Any]], Awaitable[list[Any]]], rows: list[Any]
+    ) -> Awaitable[list[Any]]:
+        return in_groups(partial(operation, self.lease_for(rows)), rows)
+
+    # Claiming
+
+    async def _claim(self, loads: list[Load]) -> None:
+        rows: list[Claim] = []
+        for load in loads:
+            owner, token, mode = load.owner, load.token, load.history.mode
+            if mode == ClaimMode.OVERTAKE:
+                token = load.holders
+                self._store.listen()
+            mode = ClaimMode.FORCE if owner.forced else mode or b""
+            heads, stale = owner.heads, owner.stale
+            for name, tags in load.entries.items():
+                request = ClaimMode.REFRESH if name in stale else mode
+                rows.append(
+                    (
+                        name,
+                        tags,
+                        token,
+                        request + heads[name] if request and name in heads else request,
+                    )
+                )
+        outcomes = await self._send(self._claim_some, rows)
+
+        kinds, left, now = {*map(type, outcomes)}, iter(outcomes), monotonic()
+        if Granted in kinds:
+            self._limiter.note_healthy_loads()
+        if Busy in kinds:
+            self._store.listen()
+        all_granted = kinds == {Granted}
+        for load in loads:
+            by_name = dict(zip(load.entries, left, strict=False))
+            if all_granted:
+                self.table.granted(load, by_name, now)
+            else:
+                self.release(load, [name for name, it in by_name.items() if _is_in_doubt(it)])
+                self.table.claimed(load, by_name, now)
+
+    async def _claim_some(self, length: float, rows: Sequence[Claim]) -> list[Any]:
+        """No lease is asked for where the mode is empty, or an invalidation is pending."""
+        pending = self._invalidator.pending
+        async with self._window:
+            if self._invalidator.breakers.down:  # A claim that is never sent needs no clean-up.
+                return [_UNSENT] * len(rows)
+            sent = [
+                row for row in rows if row[3] and not (pending.names and pending.blocks(*row[:2]))
+            ]
+            outcomes = await self._store.leases.claim(length, sent) if sent else []
+        if len(sent) == len(rows):
+            return outcomes
+        by_row = dict(zip(sent, outcomes, strict=True))
+        return list(map(by_row.get, rows))
+
+    def _claim_cancelled(self, loads: list[Load]) -> None:
+        for load in loads:
+            self.release(load, load.entries)
+            self.table.claimed(load, dict.fromkeys(load.entries, _UNSENT), monotonic())
+
+    async def _renew(self, loads: list[Load]) -> None:
+        held = [list(load.leases.items()) for load in loads]
+        rows = [
+            (name, load.entries[name], load.token, lease.versions)
+            for load, leases in zip(loads, held, strict=True)
+            for name, lease in leases
+        ]
+        outcomes = iter(await self._send(self._store.leases.renew, rows))
+        for load, leases in zip(loads, held, strict=True):
+            # After an error the lease may have survived, and the fill checks that.
+            if lost := {
+                name for (name, _), kept in zip(leases, outcomes, strict=False) if not kept
+            }:
+                self.table.lost(load, lost)
+
+    # Storing and releasing
+
+    async def _settle(self, loads: list[Load]) -> None:
+        fills, releases, pending = [], [], self._invalidator.pending
+        for load in loads:
+            result, entries, leases, token = load.result, load.entries, load.leases, load.token
+            if pending.names and leases:  # Redis knows nothing of these, and would confirm them.
+                self.release(load, [it for it in pending.blocked(entries) if leases.pop(it, None)])
+            ttls = result.ttls if isinstance(result, Loaded) else {}
+            for name, lease in leases.items():
+                if isinstance(result, Loaded) and name in ttls:
+                    value, forced = result.values[name], load.owner.forced
+                    fills.append((name, entries[name], token, lease[0], value, ttls[name], forced))
+                else:
+                    releases.append(_release_of(load, name))
+        outcomes = await self._send(self._store.leases.fill, fills)
+        outcomes += await in_groups(self._store.leases.release, releases)
+        unconfirmed = {
+            (row[0], row[2]): outcome
+            for row, outcome in zip([*fills, *releases], outcomes, strict=True)
+            if outcome is not True
+        }
+        unusual = unconfirmed or releases or self._invalidator.local
+        for load in loads:
+            if unusual or len(load.leases) < len(load.entries) or load.owner.forced:
+                self._account_for(
+                    load, {it: unconfirmed.get((it, load.token), True) for it in load.leases}
+                )
+            else:
+                self.table.stored(load, load.leases)
+
+    def _settle_cancelled(self, loads: list[Load]) -> None:
+        for load in loads:
+            self._account_for(load, dict.fromkeys(load.leases, _UNSENT))
+
+    def _account_for(self, load: Load, outcomes: dict[bytes, bool | CacheError]) -> None:
+        """Count what was not stored, bring the local cache up to date, and answer the waiters."""
+        result, meter, invalidator = load.result, load.policy.meter, self._invalidator
+        confirmed = {name for name, outcome in outcomes.items() if outcome is True}
+        failed = {name for name, outcome in outcomes.items() if isinstance(outcome, CacheError)}
+        self.release(load, failed)
+        if isinstance(result, Failed) and load.owner.stale and load.began != math.inf:
+            log.warning("Refreshing %s failed: %s", meter.name, describe(result.error))
+        if isinstance(result, Loaded):
+            if load.unavailable:
+                failed |= load.entries.keys() - outcomes.keys()
+            for name in result.ttls.keys() - confirmed:
+                lost: Unstored = "invalidated" if load.history.mode else "no_lease"
+                meter.unstored("unavailable" if name in failed else lost)
+            if load.owner.forced:
+                invalidator.drop_copies(load.entries)
+                if failed:  # Their old values must not outlive the outage.
+                    invalidator.queue(list(failed), NO_DURABLES)
+            elif invalidator.local and result.version:
+                for name in result.ttls.keys() & (confirmed | failed):
+                    until = invalidator.clock() + result.ttls[name][0]
+                    value, tags = result.values[name], load.entries[name]
+                    invalidator.local.put(name, value, tags, result.version, until)
+        self.table.stored(load, confirmed)
+
+    async def _release(self, requests: list[list[Release]]) -> None:
+        try:
+            await _release_all(requests, self._store)
+        except CacheUnavailable:
+            self._release_later(requests)
+
+    def _release_later(self, requests: list[list[Release]]) -> None:
+        """When Redis is back. At worst the leases run out."""
+        self._invalidator.background.retry(partial(_release_all, requests), self._length)
+
+
+def _is_in_doubt(outcome: object) -> bool:
+    """Whether a claim may have been granted, though no answer came."""
+    return isinstance(outcome, CacheUnavailable) and outcome is not _UNSENT
+
+
+def _release_of(load: Load, name: bytes) -> Release:
+    """How to end the lease of an entry for which there is nothing to store."""
+    result, (versions, failures) = load.result, load.leases[name]
+    # A result that is not to be stored still replaces the old value.
+    replaces = isinstance(result, Loaded) and not result.degraded
+    worth_a_try = isinstance(result, Abandoned) or (
+        isinstance(result, Failed) and not isinstance(result.error, Unserializable)
+    )
+    message = Message.RELEASED if worth_a_try else Message.UNSTORABLE
+    backoff = 0, 0.0
+    if name in load.owner.stale and not (replaces or isinstance(result, Abandoned)):
+        pause = min(_FIRST_BACKOFF * 2 ** min(failures, 10), _LONGEST_BACKOFF)
+        backoff = failures + 1, pause * random.SystemRandom().uniform(0.75, 1)
+    return name, load.entries[name], load.token, versions, message, replaces, *backoff
+
+
+async def _release_all(requests: list[list[Release]], store: Store) -> None:
+    rows = [row for request in requests for row in request]
+    for outcome in await in_groups(store.leases.release, rows):
+        if isinstance(outcome, CacheUnavailable):
+            raise CacheUnavailable(*outcome.args)

@@ -1,0 +1,149 @@
+"""Reading entries, and deciding which may be used."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from asynccache._core.local import LocalCache, ReadVersion
+from asynccache._core.pending import Pending
+from asynccache._keys.names import DURABLE, EVERYTHING, Tags
+from asynccache._redis.batch import Reply
+from asynccache._store.protocols import EntryStore
+from asynccache._store.versions import identities, is_trusted
+from asynccache._support.errors import CacheError, CacheUnavailable
+from asynccache._support.tasks import in_turns
+from asynccache._values.codec import ABSENT, Serializer
+from asynccache._values.entry import Packed, open_stamped, parse
+
+
+class Fresh(NamedTuple):
+    value: Any
+    raw: bytes
+    """The entry as it is stored."""
+    fresh_for: float
+
+
+class Stale(NamedTuple):
+    value: Any
+    raw: bytes
+    expired_at: float
+    """On the process's clock."""
+
+
+class Missing(NamedTuple):
+    reason: Literal["absent", "damaged", "invalidated", "untagged", "another type"]
+    raw: bytes = b""
+
+
+class Unavailable(NamedTuple):
+    """The entry could not be read: Redis is down, or an invalidation of it is pending."""
+
+    raw: bytes = b""
+
+    def error(self) -> CacheUnavailable:
+        return CacheUnavailable(
+            "Redis is unavailable, or has yet to confirm an invalidation of this key"
+        )
+
+
+Found: TypeAlias = Fresh | Stale | Missing | Unavailable
+
+UNAVAILABLE = Unavailable()
+_ABSENT = Missing("absent")
+_new = tuple.__new__  # Skips the named tuple's Python-level constructor, on every hit.
+
+
+class Reader:
+    """With no serializer, values are left undecoded. With `adopt`, plain JSON counts even if it
+    was written for another type.
+    """
+
+    def __init__(
+        self,
+        entries: EntryStore,
+        pending: Pending,
+        local: LocalCache | None,
+        clock: Callable[[], float],
+        trust_replicas: bool,
+    ) -> None:
+        self._entries = entries
+        self._pending = pending
+        self._local = local
+        self._clock = clock
+        self._trust_replicas = trust_replicas
+
+    async def read(
+        self, entries: Mapping[bytes, Tags], serializer: Serializer | None, adopt: bool = False
+    ) -> dict[bytes, Found]:
+        """What the store holds, read after this call began."""
+        found: dict[bytes, Found] = {}
+        pending, classify = self._pending, self.classify
+        async for group in in_turns(entries.items()):
+            wanted = dict(group)
+            while wanted:
+                # The version comes first: another thread queues a name, and then drops its copy.
+                version = self._local.version() if self._local else None
+                for name in pending.blocked(wanted):
+                    found[name] = UNAVAILABLE
+                    del wanted[name]
+                replies = await self._entries.read_many(wanted) if wanted else ()
+                asked, wanted = wanted, {}
+                for (name, tags), reply in zip(asked.items(), replies, strict=True):
+                    if isinstance(reply, CacheError):
+                        if not isinstance(reply, CacheUnavailable):
+                            raise reply
+                        found[name] = UNAVAILABLE
+                        continue
+                    outcome = classify(reply, name, tags, serializer, version, adopt)
+                    if isinstance(outcome, Tags):
+                        wanted[name] = outcome
+                    else:
+                        found[name] = outcome
+        return found
+
+    def classify(
+        self,
+        reply: Reply,
+        name: bytes,
+        tags: Tags,
+        serializer: Serializer | None,
+        version: ReadVersion | None,
+        adopt: bool = False,
+    ) -> Found | Tags:
+        """Judge one entry of a reply. If it carries tags that were not read, returns its tags.
+
+        An entry counts only if it carries all of `tags`, or invalidating one would not reach it.
+        """
+        if not (raw := reply.values[name]):
+            return _ABSENT
+        if reply.tags is not tags:
+            reply.tags, reply.stamp = tags, tags.label
+            for tag in tags.names:
+                reply.stamp += reply.values[tag] or b""
+            if not is_trusted(reply.values[EVERYTHING] or b"", reply, self._trust_replicas):
+                reply.stamp = None
+        if opened := open_stamped(raw, reply.stamp):
+            fresh_until, encoding, fingerprint, payload = opened
+        elif not (entry := parse(raw)):
+            return Missing("damaged", raw)
+        elif not (carried := Tags.from_label(entry.label)).covers(tags):
+            return Missing("untagged", raw)
+        elif not tags.wanted.keys() >= set(carried.names):
+            return carried
+        elif DURABLE in carried.names and identities(entry.versions) == [
+            b"".join(identities(reply.values[tag] or b"")) for tag in carried.names
+        ]:
+            tags, fresh_until, (encoding, fingerprint, payload) = carried, entry[0], entry.value
+        else:
+            return Missing("invalidated", raw)
+
+        value = serializer and serializer.read(encoding, fingerprint, payload, adopt)
+        if value is ABSENT:
+            return Missing("another type", raw)
+        if not (fresh_for := fresh_until - reply.now) > 0:
+            if fresh_for != fresh_for:
+                return Missing("damaged", raw)
+            return Stale(value, raw, self._clock() + fresh_for)
+        if version and self._local:
+            packed = Packed(encoding, fingerprint, payload)
+            self._local.put(name, packed, tags, version, version.time + fresh_for)
+        return _new(Fresh, (value, raw, fresh_for))

@@ -1,0 +1,51 @@
+"""How a run of a loader can end."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from asynccache._core.local import ReadVersion
+from asynccache._store.protocols import Ttl
+from asynccache._support.exceptions import copy_error
+from asynccache._values.entry import Packed
+
+
+@dataclass(slots=True)
+class Loaded:
+    values: dict[bytes, Packed]
+    ttls: dict[bytes, Ttl]
+    """Of the values that are to be stored."""
+    degraded: bool = False
+    """The loader used a nested call's `fallback`."""
+    version: ReadVersion | None = None
+
+
+class Private(NamedTuple):
+    """Values that are for the runner alone, and so need not be encoded."""
+
+    values: dict[bytes, Any]
+
+
+class Failed(NamedTuple):
+    error: BaseException
+    personal: bool = False
+    """The error is about the runner, such as its deadline, so other callers must not get it."""
+    handling: BaseException | None = None
+    """What the runner was handling when it made its call. That is no part of the error."""
+    shared: bool = False
+    """Each waiter is to raise a copy of its own."""
+
+    def for_others(self) -> "Failed | None":
+        """The failure as it is now, before the runner adds to it. None if it cannot be shared."""
+        copy = None if self.personal else copy_error(self.error, self.handling)
+        return None if copy is None else Failed(copy, shared=True)
+
+    def to_raise(self) -> BaseException:
+        copy = copy_error(self.error) if self.shared else None
+        return self.error if copy is None else copy
+
+
+class Abandoned:
+    """The runner left, or lost its permit, before there was a result."""
+
+
+Result: TypeAlias = Loaded | Private | Failed | Abandoned

@@ -1,0 +1,86 @@
+"""One run of a loader, in whichever task it falls to."""
+
+import asyncio
+import sys
+from inspect import isawaitable
+from time import perf_counter
+from types import CoroutineType
+from typing import Any
+
+from asynccache._core.calls import Policy
+from asynccache._core.context import LoadContext
+from asynccache._core.local import LocalCache
+from asynccache._core.results import Failed, Loaded, Private, Result
+from asynccache._core.settings import Settings
+from asynccache._core.waiters import Load
+from asynccache._support.errors import LoadTimeout
+from asynccache._support.tasks import TURN, next_turn
+
+
+def timed_out(policy: Policy, timeout: float) -> LoadTimeout:
+    return LoadTimeout(
+        f"{policy.meter.name} had no value within load_timeout ({timeout:g} s). "
+        "Raise load_timeout, or give it a fallback."
+    )
+
+
+async def run_loader(
+    load: Load, cache: object, settings: Settings, local: LocalCache | None, task: asyncio.Task[Any]
+) -> Result:
+    """Run the loader, and encode its result before anyone can change it.
+
+    The loader gets the caller's own objects. If their key changes meanwhile, nobody can say which
+    key the result belongs to.
+    """
+    call, policy, names = load.owner.call, load.policy, load.entries
+    meter, inside = policy.meter, LoadContext(cache, names, load)
+    version, changed = local.version() if local else None, call.has_changed()
+    handling, cancellations, started = sys.exception(), task.cancelling(), perf_counter()
+    meter.count("load_start")
+    load.task = task
+    try:
+        with inside:
+            running = call.invoke(policy.loader, names)
+            if type(running) is not CoroutineType and not isawaitable(running):
+                raise TypeError(
+                    f"The loader returned a {type(running).__name__}, which cannot be awaited. "
+                    "Make it async; for blocking code, pass lambda: asyncio.to_thread(...)."
+                )
+            values = call.values(await running, names)
+    except BaseException as error:
+        # Some drivers turn a cancellation into an error of their own.
+        cancelled = task.cancelling() > cancellations + load.expired
+        if not isinstance(error, Exception) and (cancelled or not load.expired):
+            meter.record("load_cancelled", perf_counter() - started)
+            raise
+        if load.expired:
+            error = timed_out(policy, load.owner.timeout)
+        meter.stats.load_errors += 1
+        meter.record("load_error", perf_counter() - started, error)
+        personal = cancelled or load.expired or inside.private or changed or call.has_changed()
+        return Failed(error, personal, handling)
+    finally:
+        load.task = None
+        if load.expired:
+            task.uncancel()
+    meter.loaded(perf_counter() - started)
+
+    if inside.private or changed or call.has_changed():
+        meter.unstored("private" if inside.private else "arguments_changed", len(names))
+        return Private(dict(zip(names, values, strict=True)))
+    loaded = Loaded({}, {}, inside.degraded, version)
+    try:
+        for name, value in zip(names, values, strict=False):
+            packed = loaded.values[name] = policy.serializer.pack(value)
+            if inside.degraded:
+                meter.unstored("fallback")
+            elif not (ttl := policy.expiry.ttl_of(value)):
+                meter.unstored("ttl")
+            elif settings.fits(packed.payload, meter):
+                loaded.ttls[name] = ttl
+            if not len(loaded.values) % TURN:
+                await next_turn()
+    except Exception as error:
+        meter.stats.load_errors += 1
+        return Failed(error, False, handling)
+    return loaded

@@ -1,0 +1,32 @@
+"""A cache's options, checked."""
+
+from dataclasses import dataclass
+
+from asynccache._core.local import LocalTier
+from asynccache._support.events import Meter, log
+
+
+@dataclass(frozen=True)
+class Settings:
+    namespace: str
+    local: LocalTier | None
+    load_lease: float
+    load_timeout: float
+    redis_timeout: float
+    max_loads: int | None
+    outage_loads: int | None
+    max_queued_loads: int
+    max_value_size: int
+    trust_replicas: bool
+
+    def fits(self, payload: bytes, meter: Meter) -> bool:
+        """Whether a value is small enough to store. Reports one that is not."""
+        if len(payload) <= self.max_value_size:
+            return True
+        log.warning(
+            "A value of %s is not cached: it has %d bytes, and max_value_size is %d",
+            *(meter.name, len(payload), self.max_value_size),
+        )
+        meter.record("too_large")
+        meter.unstored("too_large")
+        return False
