@@ -83,10 +83,10 @@ class Atomics:
                 return total
 
     async def _read(self, name: bytes, serializer: Serializer | None = None) -> Found:
-        found = (await self._reader.read({name: UNTAGGED}, serializer, adopt=True))[name]
+        (found,) = await self._reader.read({name: UNTAGGED}, serializer, adopt=True)
         if isinstance(found, Unavailable):
             await self._writer.wait_for_pending()
-            found = (await self._reader.read({name: UNTAGGED}, serializer, adopt=True))[name]
+            (found,) = await self._reader.read({name: UNTAGGED}, serializer, adopt=True)
         if isinstance(found, Unavailable):
             raise found.error()
         return found

@@ -106,15 +106,12 @@ async def look_up(
                     answers[name] = value
         meter.count("local_hit", len(answers))
         entries = _without(entries, answers)
-    old, copies = {}, len(answers)
-    async for group in in_turns(entries.items()):
-        for name, found in (await driver.reader.read(dict(group), serializer, adopt)).items():
-            if type(found) is Fresh:
-                answers[name] = found.value
-            elif found.raw:
-                old[name] = found
-    meter.count("hit", len(answers) - copies)
-    return answers, old
+    found = await driver.reader.read(entries, serializer, adopt)
+    hits = {name: it[0] for name, it in zip(entries, found, strict=True) if type(it) is Fresh}
+    meter.count("hit", len(hits))
+    rest = zip(entries, found, strict=True) if len(hits) < len(found) else ()
+    hits |= answers
+    return hits, {name: it for name, it in rest if it.raw and name not in hits}
 
 
 async def _fetch_rest(

@@ -28,7 +28,7 @@ class EntryInfo:
 
 async def inspect_entry(store: Store, driver: Driver, name: bytes) -> EntryInfo:
     loading = place_of(await store.leases.holders(name)) or None
-    found = (await driver.reader.read({name: UNTAGGED}, None))[name]
+    (found,) = await driver.reader.read({name: UNTAGGED}, None)
     if isinstance(found, Unavailable):
         raise found.error()
     entry, size = parse(found.raw), len(found.raw)

@@ -96,9 +96,7 @@ class Leases:
                 self.table.was_read(load, error)
 
         entries = load.entries
-        self._tasks.spawn(
-            read(), lambda: self.table.was_read(load, dict.fromkeys(entries, UNAVAILABLE))
-        )
+        self._tasks.spawn(read(), lambda: self.table.was_read(load, [UNAVAILABLE] * len(entries)))
 
     def renew(self, load: Load) -> None:
         if load.leases:

@@ -19,7 +19,7 @@ after the load closed to newcomers, confirms that nothing was invalidated.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from asynccache._core.limiter import LoadLimiter
@@ -29,7 +29,7 @@ from asynccache._core.waiters import FIRST, History, Joins, Load, State, Waiter
 from asynccache._keys.names import Tags, is_entry
 from asynccache._store.protocols import Busy, Changed, ClaimMode, Granted, Message
 from asynccache._support.errors import CacheError, CacheUnavailable, Overloaded
-from asynccache._values.entry import HEAD_SIZE, parse
+from asynccache._values.entry import HEAD_SIZE, value_in
 
 QUEUED, CLAIMING, WAITING, READING, RUNNING, STORING, DONE = State
 
@@ -199,15 +199,18 @@ class LoadTable:
             self.leave(owner)
         owner.runner.wake(owner)
 
-    def was_read(self, load: Load, found: Mapping[bytes, Found] | CacheError) -> None:
+    def was_read(self, load: Load, found: Sequence[Found] | CacheError) -> None:
         if load.state is not READING:
             return
         if isinstance(found, CacheError):
             self._fail(load, found)
             return
-        fresh = {name: each.raw for name, each in found.items() if isinstance(each, Fresh)}
-        values = {name: entry.value for name, raw in fresh.items() if (entry := parse(raw))}
-        heads = {name: each.raw[:HEAD_SIZE] for name, each in found.items() if name not in values}
+        values, heads = {}, {}
+        for name, each in zip(load.entries, found, strict=True):
+            if isinstance(each, Fresh):
+                values[name] = value_in(each.raw)
+            else:
+                heads[name] = each.raw[:HEAD_SIZE]
         result = Loaded(values, {})
         for waiter in load.waiters:
             if heads:

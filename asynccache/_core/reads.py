@@ -1,6 +1,7 @@
 """Reading entries, and deciding which may be used."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from asynccache._core.local import LocalCache, ReadVersion
@@ -9,8 +10,8 @@ from asynccache._keys.names import DURABLE, EVERYTHING, Tags
 from asynccache._redis.batch import Reply
 from asynccache._store.protocols import EntryStore
 from asynccache._store.versions import identities, is_trusted
-from asynccache._support.errors import CacheError, CacheUnavailable
-from asynccache._support.tasks import in_turns
+from asynccache._support.errors import CacheUnavailable
+from asynccache._support.tasks import in_groups
 from asynccache._values.codec import ABSENT, Serializer
 from asynccache._values.entry import Packed, open_stamped, parse
 
@@ -48,6 +49,7 @@ class Unavailable(NamedTuple):
 Found: TypeAlias = Fresh | Stale | Missing | Unavailable
 
 UNAVAILABLE = Unavailable()
+_KEYS_AT_ONCE = 256
 _ABSENT = Missing("absent")
 _new = tuple.__new__  # Skips the named tuple's Python-level constructor, on every hit.
 
@@ -73,32 +75,39 @@ class Reader:
 
     async def read(
         self, entries: Mapping[bytes, Tags], serializer: Serializer | None, adopt: bool = False
-    ) -> dict[bytes, Found]:
-        """What the store holds, read after this call began."""
-        found: dict[bytes, Found] = {}
-        pending, classify = self._pending, self.classify
-        async for group in in_turns(entries.items()):
-            wanted = dict(group)
-            while wanted:
-                # The version comes first: another thread queues a name, and then drops its copy.
-                version = self._local.version() if self._local else None
-                for name in pending.blocked(wanted):
-                    found[name] = UNAVAILABLE
-                    del wanted[name]
-                replies = await self._entries.read_many(wanted) if wanted else ()
-                asked, wanted = wanted, {}
-                for (name, tags), reply in zip(asked.items(), replies, strict=True):
-                    if isinstance(reply, CacheError):
-                        if not isinstance(reply, CacheUnavailable):
-                            raise reply
-                        found[name] = UNAVAILABLE
-                        continue
-                    outcome = classify(reply, name, tags, serializer, version, adopt)
-                    if isinstance(outcome, Tags):
-                        wanted[name] = outcome
-                    else:
-                        found[name] = outcome
-        return found
+    ) -> list[Found]:
+        """What the store holds for each entry, read after this call began."""
+        read_some = partial(self._read_some, entries, serializer, adopt)
+        return await in_groups(read_some, list(entries), _KEYS_AT_ONCE)
+
+    async def _read_some(
+        self,
+        entries: Mapping[bytes, Tags],
+        serializer: Serializer | None,
+        adopt: bool,
+        names: Sequence[bytes],
+    ) -> list[Found]:
+        # The version comes first: another thread queues a name, and then drops its copy.
+        version, classify = self._local.version() if self._local else None, self.classify
+        if self._pending.names:
+            allowed = {it: entries[it] for it in names if not self._pending.blocks(it, entries[it])}
+            if len(allowed) < len(names):
+                read = dict(zip(allowed, await self.read(allowed, serializer, adopt), strict=True))
+                return [read.get(name, UNAVAILABLE) for name in names]
+        tags = list(map(entries.__getitem__, names))
+        found: list[Any] = [
+            classify(reply, name, its, serializer, version, adopt)
+            if type(reply) is Reply
+            else _unavailable(reply)
+            for name, its, reply in zip(
+                names, tags, await self._entries.read_many(names, tags), strict=True
+            )
+        ]
+        if Tags not in map(type, found):
+            return found
+        again = {name: it for name, it in zip(names, found, strict=True) if type(it) is Tags}
+        read = dict(zip(again, await self.read(again, serializer, adopt), strict=True))
+        return list(map(read.get, names, found))
 
     def classify(
         self,
@@ -139,11 +148,17 @@ class Reader:
         value = serializer and serializer.read(encoding, fingerprint, payload, adopt)
         if value is ABSENT:
             return Missing("another type", raw)
-        if not (fresh_for := fresh_until - reply.now) > 0:
-            if fresh_for != fresh_for:
-                return Missing("damaged", raw)
+        if (fresh_for := fresh_until - reply.now) <= 0:
             return Stale(value, raw, self._clock() + fresh_for)
+        if not fresh_for > 0:  # NaN. The checksum does not cover the deadline.
+            return Missing("damaged", raw)
         if version and self._local:
             packed = Packed(encoding, fingerprint, payload)
             self._local.put(name, packed, tags, version, version.time + fresh_for)
         return _new(Fresh, (value, raw, fresh_for))
+
+
+def _unavailable(error: Any) -> Unavailable:
+    if not isinstance(error, CacheUnavailable):
+        raise error
+    return UNAVAILABLE

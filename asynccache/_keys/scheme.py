@@ -1,12 +1,16 @@
 """From a call to its key and tags."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import random
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from asynccache._keys.binding import Parameters
 from asynccache._keys.identity import identify_argument, qualified_name
 from asynccache._keys.names import Tags, function_tag, tag_name
 from asynccache._keys.template import Template
+
+_STAND_IN = -random.SystemRandom().getrandbits(128)
+"""An id that is in no other text. Its place in a key is that of any other int."""
 
 
 class KeyScheme:
@@ -75,9 +79,14 @@ class KeyScheme:
         values = self.parameters.partial_values(args, kwargs, needed)
         return [*values, *(get() for get in self._getters)]
 
-    def keys(self, values: Sequence[Any], index: int, ids: Iterable[Any]) -> list[str]:
+    def keys(self, values: Sequence[Any], index: int, ids: Sequence[Any]) -> list[str]:
         """The key with each of the `ids` in the place of one value."""
         own, key = list(values), self.key
+        if {int}.issuperset(map(type, ids)):
+            own[index] = _STAND_IN
+            if len(around := key(own).split(str(_STAND_IN))) == 2:
+                before, after = around
+                return [f"{before}{id}{after}" for id in ids]
         return [key(own) for own[index] in ids]
 
     def tags(self, values: Sequence[Any]) -> Tags:

@@ -48,6 +48,8 @@ class Call:
     prefix: bytes = b""
     size: int = 0
     """The bytes in its arguments, where those may be many."""
+    last: bool = False
+    """It holds the work of a whole turn, so its batch need not wait for more."""
 
 
 class Reply:

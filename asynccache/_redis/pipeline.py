@@ -92,7 +92,7 @@ class Pipeline:
         future: asyncio.Future[list[Any]] = asyncio.Future(loop=self.loop)
         batch.add(calls)
         batch.requests.append((future, calls))
-        if batch.room <= 0 or batch.size >= MAX_BYTES:
+        if batch.room <= 0 or batch.size >= MAX_BYTES or calls[-1].last:
             self._close_batch()
         return future
 

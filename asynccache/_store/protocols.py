@@ -5,7 +5,7 @@ outcome for each, which is a `CacheError` where that row's server failed. The ot
 Rows are plain tuples, since a batch makes one for each key.
 """
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 from asynccache._keys.names import Tags, Values
@@ -52,7 +52,10 @@ class EntryStore(Protocol):
     def read(self) -> Callable[[bytes, Values], Awaitable[Reply]]:
         """Reads an entry and the keys of a dict, which are its tags, after this call."""
 
-    async def read_many(self, entries: Mapping[bytes, Tags]) -> Sequence[Reply | CacheError]: ...
+    async def read_many(
+        self, names: Sequence[bytes], tags: Sequence[Tags]
+    ) -> Sequence[Reply | CacheError]:
+        """For each entry, a reply that holds it and its tags."""
 
     async def stamp(
         self, names: Sequence[bytes], tags: Tags, keep: float

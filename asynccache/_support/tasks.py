@@ -116,17 +116,17 @@ async def in_turns(items: Iterable[T]) -> AsyncIterator[list[T]]:
 
 
 async def in_groups(
-    work: Callable[[Sequence[T]], Awaitable[list[U]]], items: Sequence[T]
+    work: Callable[[Sequence[T]], Awaitable[list[U]]], items: Sequence[T], size: int = GROUP
 ) -> list[U]:
     """The joined results of `work` on groups of the items.
 
     Several groups are under way at once, so Redis works on one while the next is packed.
     """
-    if len(items) <= GROUP:
+    if len(items) <= size:
         return await work(items) if items else []
     results: list[U] = []
     for first in range(0, len(items), TURN):
-        starts = range(first, min(first + TURN, len(items)), GROUP)
-        for part in await asyncio.gather(*(work(items[at : at + GROUP]) for at in starts)):
+        starts = range(first, min(first + TURN, len(items)), size)
+        for part in await asyncio.gather(*(work(items[at : at + size]) for at in starts)):
             results += part
     return results

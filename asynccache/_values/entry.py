@@ -14,6 +14,7 @@ The store writes the first field, since only it knows the time. The rest is the 
 """
 
 import struct
+from functools import lru_cache
 from typing import NamedTuple
 from zlib import crc32
 
@@ -44,15 +45,22 @@ class Entry(NamedTuple):
 
 
 def pack_body(value: Packed, label: bytes, versions: bytes) -> bytes:
-    stamp = label + versions
-    head = _CHECKED_HEAD.pack(_VERSION, value.encoding, value.fingerprint, len(label), len(stamp))
-    checksum = crc32(value.payload, crc32(head + stamp))
-    return b"".join((checksum.to_bytes(4), head, stamp, value.payload))
+    encoding, fingerprint, payload = value
+    prefix, checksum = _prefix(encoding, fingerprint, label, versions)
+    return b"".join((crc32(payload, checksum).to_bytes(4), prefix, payload))
 
 
 def counter_prefix(fingerprint: bytes, label: bytes, versions: bytes) -> bytes:
     """The checked part of an entry that holds a plain integer, up to its digits."""
-    return pack_body(Packed(0, fingerprint, b""), label, versions)[4:]
+    return _prefix(0, fingerprint, label, versions)[0]
+
+
+@lru_cache(64)
+def _prefix(encoding: int, fingerprint: bytes, label: bytes, versions: bytes) -> tuple[bytes, int]:
+    """What lies between the checksum and the payload, and its CRC. Most entries share theirs."""
+    stamp = label + versions
+    prefix = _CHECKED_HEAD.pack(_VERSION, encoding, fingerprint, len(label), len(stamp)) + stamp
+    return prefix, crc32(prefix)
 
 
 def with_deadline(body: bytes, fresh_until: float) -> bytes:
@@ -73,15 +81,20 @@ def parse(raw: bytes) -> Entry | None:
     return Entry(until / 1000, raw[HEAD_SIZE:label], raw[label:stamp], value)
 
 
+def value_in(raw: bytes) -> Packed:
+    """That of an entry which is known to be sound."""
+    *_, encoding, fingerprint, _, size = _unpack_head(raw)
+    return Packed(encoding, fingerprint, raw[HEAD_SIZE + size :])
+
+
 def open_stamped(raw: bytes, stamp: bytes | None) -> tuple[float, int, bytes, bytes] | None:
     """The deadline, encoding, fingerprint and payload of a sound entry that has this stamp.
 
     It is `parse` for a hit, without the named tuples that would double its cost.
     """
-    if len(raw) < HEAD_SIZE:
+    if stamp is None or not raw.startswith(stamp, HEAD_SIZE):
         return None
     until, checksum, version, encoding, fingerprint, _, size = _unpack_head(raw)
-    end = HEAD_SIZE + size
-    if raw[HEAD_SIZE:end] != stamp or version != _VERSION or crc32(raw[_CHECKED_FROM:]) != checksum:
+    if size != len(stamp) or version != _VERSION or crc32(raw[_CHECKED_FROM:]) != checksum:
         return None
-    return until / 1000, encoding, fingerprint, raw[end:]
+    return until / 1000, encoding, fingerprint, raw[HEAD_SIZE + size :]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from zlib import crc32
@@ -80,9 +80,11 @@ class MemoryEntries(_Rows):
     async def read(self, name: bytes, others: Values, /) -> Reply:
         return self._read(name, *others)
 
-    async def read_many(self, entries: Mapping[bytes, Tags]) -> Sequence[Reply | CacheError]:
-        tags = {tag for each in set(entries.values()) for tag in each.wanted}
-        return self._each(self._read, [(*entries, *tags)]) * len(entries)
+    async def read_many(
+        self, names: Sequence[bytes], tags: Sequence[Tags]
+    ) -> Sequence[Reply | CacheError]:
+        wanted = {tag for each in set(tags) for tag in each.wanted}
+        return self._each(self._read, [(*names, *wanted)]) * len(names)
 
     async def stamp(
         self, names: Sequence[bytes], tags: Tags, keep: float

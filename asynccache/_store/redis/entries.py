@@ -1,6 +1,6 @@
 """Entries and their tags, on one Redis primary."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import repeat
 from zlib import crc32
 
@@ -9,7 +9,7 @@ from asynccache._redis.batch import Call, Reply
 from asynccache._redis.router import Router
 from asynccache._store.protocols import Delete, Put
 from asynccache._store.redis.jobs import Columns, Job, Jobs
-from asynccache._store.redis.scripts import Channels, deadline, millis, script
+from asynccache._store.redis.scripts import Channels, deadline, script, ttl_columns
 from asynccache._support.errors import CacheError, CacheUnavailable
 
 _PUT = script(__name__, "leases", "put", preamble=deadline, stores=True)
@@ -27,14 +27,16 @@ class RedisEntries:
         self._channels = channels
         self._trust_replicas = trust_replicas
 
-    async def read_many(self, entries: Mapping[bytes, Tags]) -> Sequence[Reply | CacheError]:
-        wanted: Values = dict.fromkeys(entries)
-        for tags in set(entries.values()):
-            wanted |= tags.wanted
+    async def read_many(
+        self, names: Sequence[bytes], tags: Sequence[Tags]
+    ) -> Sequence[Reply | CacheError]:
+        wanted: Values = dict.fromkeys(names)
+        for each in set(tags):
+            wanted |= each.wanted
         try:
-            return [await self.read(next(iter(entries)), wanted)] * len(entries)
+            return [await self.read(names[0], wanted)] * len(names)
         except CacheError as error:
-            return [error] * len(entries)
+            return [error] * len(names)
 
     async def stamp(
         self, names: Sequence[bytes], tags: Tags, keep: float
@@ -43,9 +45,8 @@ class RedisEntries:
 
     async def put(self, rows: Sequence[Put]) -> list[bool | CacheError]:
         names, bodies, ttls, heads = zip(*rows, strict=True)
-        fresh, kept = zip(*ttls, strict=True)
         guards = [b"" if head is None else b"=" + head for head in heads]
-        args: Columns = [[*map(millis, fresh)], [*map(millis, kept)], guards, bodies]
+        args: Columns = [*ttl_columns(ttls), guards, bodies]
         job = Job(_PUT, [names, lease_names(names)], self._channels, args, [*map(len, bodies)])
         (outcomes,) = await self.jobs.run(job)
         known: dict[object, bool | CacheError] = {1: True, 0: False, -1: CacheUnavailable(_LATE)}

@@ -36,6 +36,7 @@ class Job(NamedTuple):
     """The bytes in each row, where those may be many."""
     partitions: Sequence[int] | None = None
     """On a cluster, where each row lies. By default, with its first key."""
+    last: bool = False
 
 
 class Jobs:
@@ -74,28 +75,27 @@ class Jobs:
 
         Each distinct tag is stamped once. On a cluster, each partition has its own implicit tags.
         """
-        homes = map(partition_of, names) if self._clustered else repeat(0)
-        kinds = list(zip(homes, tags, strict=False))
-        longest: dict[tuple[int, Tags], float] = {}
+        kinds: Sequence[Any] = tags
+        if self._clustered:
+            kinds = list(zip(map(partition_of, names), tags, strict=True))
+        longest: dict[Any, float] = {}
         for kind, keep in zip(kinds, keeps, strict=False):
             if keep > longest.get(kind, 0):
                 longest[kind] = keep
-        places = {kind: [self._place(tag, kind[0]) for tag in kind[1].names] for kind in longest}
         wanted: dict[tuple[int, bytes], float] = {}
+        places = {}
         for kind, keep in longest.items():
+            places[kind] = _places(*kind) if self._clustered else [(0, tag) for tag in kind.names]
             for place in places[kind]:
                 wanted[place] = max(keep, wanted.get(place, 0))
         partitions, keys = zip(*wanted, strict=True)
         lives = list(map(millis, wanted.values()))
-        stamp = Job(_STAMP, [keys], (self._trust_replicas,), [lives], partitions=partitions)
+        stamp = Job(_STAMP, [keys], (self._trust_replicas,), [lives], (), partitions)
 
         stamped, *results = await self.run(stamp, *jobs)
         found = dict(zip(wanted, stamped, strict=True))
-        joined = {kind: _join([found[place] for place in places[kind]]) for kind in longest}
-        return [[joined[kind] for kind in kinds], *results]
-
-    def _place(self, tag: bytes, home: int) -> tuple[int, bytes]:
-        return (partition_of(tag) if self._clustered and not is_implicit(tag) else home), tag
+        joined = {kind: _join(list(map(found.get, its))) for kind, its in places.items()}
+        return [list(map(joined.get, kinds)), *results]
 
     def _plan(self, job: Job) -> list[tuple[Call, Sequence[int]]]:
         """The calls that make up a job, each with the numbers of its rows."""
@@ -108,8 +108,8 @@ class Jobs:
         elif size > MAX_BYTES:
             homes = repeat(None, len(names))
         else:
-            args = (*job.common, *chain(*job.args))
-            return [(Call(job.script, (*chain(*job.keys),), args, size=size), range(len(names)))]
+            keys, args = (*chain(*job.keys),), (*job.common, *chain(*job.args))
+            return [(Call(job.script, keys, args, None, b"", size, job.last), range(len(names)))]
 
         groups: dict[tuple[Hashable, int], list[int]] = {}
         size = 0
@@ -117,6 +117,10 @@ class Jobs:
             size += job.sizes[row] if job.sizes else 0
             groups.setdefault((home, size // MAX_BYTES), []).append(row)
         return [(_call(job, rows, home), rows) for (home, _), rows in groups.items()]
+
+
+def _places(home: int, tags: Tags) -> list[tuple[int, bytes]]:
+    return [(home if is_implicit(tag) else partition_of(tag), tag) for tag in tags.names]
 
 
 def _call(job: Job, rows: Sequence[int], home: Any) -> Call:

@@ -17,7 +17,7 @@ from asynccache._store.protocols import (
     Renew,
 )
 from asynccache._store.redis.jobs import Job, Jobs
-from asynccache._store.redis.scripts import Channels, millis, script
+from asynccache._store.redis.scripts import Channels, millis, script, ttl_columns
 from asynccache._support.errors import CacheError
 from asynccache._values.entry import pack_body
 
@@ -40,7 +40,7 @@ class RedisLeases:
     ) -> list[Granted | Busy | Changed | CacheError]:
         names, tags, tokens, modes = zip(*rows, strict=True)
         common = millis(length), millis(BACKOFF_MEMORY)
-        job = Job(_CLAIM, [names, lease_names(names)], common, [tokens, modes])
+        job = Job(_CLAIM, [names, lease_names(names)], common, [tokens, modes], last=True)
         stamps, replies = await self._jobs.stamp(names, tags, repeat(length), job)
         granted = {stamp: _granted(stamp, 0) for stamp in set(stamps)}
         return [
@@ -56,14 +56,15 @@ class RedisLeases:
     async def fill(self, margin: float, rows: Sequence[Fill]) -> list[bool | CacheError]:
         # If a tag has changed, the entry is still stored, with versions that no reader accepts.
         names, tags, tokens, versions, values, ttls, drops = zip(*rows, strict=True)
-        fresh, kept = zip(*ttls, strict=True)
         bodies = list(map(pack_body, values, [each.label for each in tags], versions))
-        args = [tokens, [*map(millis, fresh)], [*map(millis, kept)], [*map(int, drops)], bodies]
-        job = Job(_FILL, [names, lease_names(names)], self._channels, args, [*map(len, bodies)])
+        args = [tokens, *ttl_columns(ttls), [*map(int, drops)], bodies]
+        job = Job(
+            _FILL, [names, lease_names(names)], self._channels, args, [*map(len, bodies)], last=True
+        )
         jobs = [job]
         if (upload := sum(job.sizes) / SLOWEST_UPLOAD) > 1:  # No renewal can pass it on the way.
             jobs.insert(0, Job(_RENEW, job.keys[1:], (millis(margin + upload),), [tokens]))
-        return await self._confirm(jobs, names, tags, versions, [keep + margin for keep in kept])
+        return await self._confirm(jobs, names, tags, versions, [kept + margin for _, kept in ttls])
 
     async def release(self, rows: Sequence[Release]) -> list[bool | CacheError]:
         names, tags, tokens, versions, messages, forgets, failures, pauses = zip(*rows, strict=True)

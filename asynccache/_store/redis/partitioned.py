@@ -39,8 +39,10 @@ class PartitionedEntries(RedisEntries):
             raise reply
         return reply
 
-    async def read_many(self, entries: Mapping[bytes, Tags]) -> Sequence[Reply | CacheError]:
-        return await self._read_apart({name: tags.wanted for name, tags in entries.items()})
+    async def read_many(
+        self, names: Sequence[bytes], tags: Sequence[Tags]
+    ) -> Sequence[Reply | CacheError]:
+        return await self._read_apart({n: each.wanted for n, each in zip(names, tags, strict=True)})
 
     async def _read_apart(self, entries: Mapping[bytes, Values]) -> list[Reply | CacheError]:
         wanted: dict[int, Values] = {}

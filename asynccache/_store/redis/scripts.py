@@ -1,11 +1,13 @@
 """Loading the Lua files, and the units that they count in."""
 
 import math
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import NamedTuple
 
 from asynccache._redis.batch import Call, Preamble, Script, Words
 from asynccache._redis.server import Server
+from asynccache._store.protocols import Ttl
 
 
 class Channels(NamedTuple):
@@ -33,3 +35,11 @@ def deadline(server: Server, call: Call) -> Words:
 def millis(seconds: float) -> int:
     """At least one millisecond, or -1 for ever."""
     return -1 if seconds == math.inf else int(seconds * 1000) or 1
+
+
+def ttl_columns(ttls: Sequence[Ttl]) -> list[list[int]]:
+    """How long each entry is fresh, and kept, as `millis` counts."""
+    return [
+        [int(fresh * 1000) or 1 for fresh, _ in ttls],
+        [-1 if kept == math.inf else int(kept * 1000) or 1 for _, kept in ttls],
+    ]
