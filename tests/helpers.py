@@ -130,6 +130,38 @@ def cached_row(cache, origin, ttl=60, **options):
     return row
 
 
+class BatchedRow:
+    """`cached_row`, made of `cached_many`. Each call is a batch of one."""
+
+    def __init__(self, cache, origin, ttl=60, *, exists=None, fallback=None, **options):
+        async def rows(id: list[int]) -> dict[int, int | None]:
+            return {id[0]: await origin.query(id[0])}
+
+        self._rows = rows = cache.cached_many(
+            ttl,
+            over="id",
+            exists=exists and (lambda ids: [exists(ids[0])]),
+            fallback=fallback and (lambda ids: {ids[0]: fallback(ids[0])}),
+            **{"key": "row:{id}", "tags": ["rows"], **options},
+        )(rows)
+        self.invalidate_all = rows.invalidate_all
+
+    async def __call__(self, id=1):
+        return (await self._rows([id])).get(id)
+
+    async def refresh(self, id=1):
+        return (await self._rows.refresh([id])).get(id)
+
+    async def uncached(self, id=1):
+        return (await self._rows.uncached([id])).get(id)
+
+    async def invalidate(self, id=1):
+        return await self._rows.invalidate([id])
+
+    async def set(self, value, id=1):
+        return await self._rows.set(value, id)
+
+
 def record(cache):
     """The list to which the cache's events are appended from now on."""
     events = []

@@ -7,9 +7,10 @@ import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import freezegun
 import pytest
 
-from asynccache import Cache, CacheUnavailable, Misconfigured
+from asynccache import Cache, CacheUnavailable, LoadTimeout, Misconfigured
 from tests.helpers import Origin, cached_row, outcomes, running, soon, until
 
 PREAMBLE = """
@@ -62,7 +63,7 @@ def test_a_loop_that_ends_leaves_no_connection(own_server):
 
 
 @each_store
-def test_a_loop_that_ends_during_a_load_frees_its_lease_and_slot(url, namespace, store):
+def test_a_loop_that_ends_during_a_load_frees_its_lease_and_permit(url, namespace, store):
     at = url if store == "redis" else "memory://"
     cache, origin = Cache(at, namespace=namespace, load_lease=60, max_loads=1), Origin()
     row = cached_row(cache, origin)
@@ -197,3 +198,137 @@ async def test_a_cache_without_a_url_raises_until_it_is_configured(url, namespac
     cache.configure(url)
     assert await row() == 2
     await cache.aclose()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "(lambda: Cache(sys.argv[1], namespace=sys.argv[2]).invalidate_soon('k'))()",
+        "cache.invalidate_soon('k'); cache.configure('memory://')",
+        """
+        async def main():
+            async with Cache(sys.argv[1], namespace=sys.argv[2]).invalidating("k", again_after=99):
+                pass
+            await cache.set("k", 1, ttl=60)
+        asyncio.run(main())
+        """,
+        """
+        warnings.simplefilter("ignore")
+        loop = asyncio.new_event_loop()
+        loop.set_exception_handler(lambda *_: None)
+        task = loop.create_task(cache.invalidate("k"))
+        loop.call_soon(loop.stop)
+        loop.run_forever()
+        """,
+    ],
+    ids=["collected", "reconfigured", "scheduled", "on a loop that was stopped"],
+)
+async def test_no_invalidation_is_lost_at_exit(run, cache, program):
+    await cache.set("k", 1, ttl=60)
+    run(program)
+    assert await cache.get("k") is None
+
+
+async def test_after_configure_a_queued_invalidation_still_hides_its_entry(own_server, make_cache):
+    cache, admin = make_cache(own_server.url, redis_timeout=10), own_server.client()
+    await cache.set("k", 1, ttl=60)
+    admin.client_pause(10_000, all=False)  # Scripts wait, and reads pass.
+    cache.invalidate_soon("k")
+    cache.configure(own_server.url, load_timeout=5)
+    assert await cache.get("k") is None
+    admin.client_unpause()
+
+
+async def test_configure_lets_a_running_load_finish(make_cache):
+    cache, origin = make_cache(redis_timeout=0.05), Origin()
+    cache.configure("memory://")
+    call, gate = await running(origin, cached_row(cache, origin)())
+    engine = cache._lifetime.engine()
+    cache.configure("memory://")
+    await asyncio.sleep(0.15)
+    gate.set()
+    assert await call == 1
+    await until(lambda: engine.loop not in engine.writer._invalidator.sites)
+
+
+async def test_a_nested_call_during_aclose_leaves_no_connection(own_server):
+    cache, origin, admin = Cache(own_server.url, redis_timeout=10), Origin(), own_server.client()
+
+    async def outer():
+        await origin.query()
+        return await cached_row(cache, origin)()
+
+    call, gate = await running(origin, cache.get_or_load("outer", outer, ttl=60, detach=True))
+    closing = asyncio.ensure_future(cache.aclose())
+    await asyncio.sleep(0)
+    gate.set()
+    assert await outcomes([call, closing]) == [1, None]
+    await until(lambda: len(admin.client_list()) == 1)
+
+
+@pytest.mark.parametrize("ending", ["closed", "left in a thread"])
+@pytest.mark.parametrize("detach", [True, False])
+def test_a_loop_that_ends_untidily_gives_back_what_it_held(run, own_server, ending, detach):
+    program = f"""
+        import redis, threading, time
+        warnings.simplefilter("ignore")
+        sys.unraisablehook = lambda _: None
+        cache.configure(sys.argv[1], max_loads=1, load_lease=60, load_timeout=10)
+
+        def leave_a_load_running():
+            loop, started = asyncio.new_event_loop(), asyncio.Event()
+            loop.set_exception_handler(lambda *_: None)
+            hang = lambda: started.set() or asyncio.Event().wait()
+            loop.create_task(cache.get_or_load("k", hang, ttl=60, detach={detach}))
+            loop.run_until_complete(started.wait())
+            if {ending == "closed"}:
+                loop.close()
+
+        thread = threading.Thread(target=leave_a_load_running)
+        thread.start()
+        thread.join()
+
+        async def main():
+            async with cache:
+                return await cache.get_or_load("k", lambda: asyncio.sleep(0, 1), ttl=60)
+
+        assert (asyncio.run(main()), cache.status().running_loads) == (1, 0)
+        admin = redis.Redis.from_url(sys.argv[1])
+        while len(admin.client_list()) > 1:
+            time.sleep(0.01)
+    """
+    run(program, at=own_server.url)
+
+
+@pytest.mark.parametrize("steps", range(1, 12))
+async def test_cancelling_every_task_leaves_nothing_held(make_cache, steps):
+    cache, origin = make_cache(load_lease=60, max_loads=1), Origin()
+    row = cached_row(cache, origin)
+    await row(0)
+    call = asyncio.ensure_future(row())
+    for _ in range(steps):
+        await asyncio.sleep(0)
+    for task in asyncio.all_tasks() - {asyncio.current_task()}:
+        task.cancel()
+    await asyncio.wait([call])
+    assert await soon(row()) == 1
+
+
+@pytest.mark.parametrize("real_asyncio", [True, False])
+async def test_a_frozen_clock_has_no_lasting_effect(proxy, make_cache, real_asyncio):
+    cache, origin = make_cache(proxy.url, redis_timeout=0.3), Origin()
+    row = cached_row(cache, origin, ttl=0.05, stale_if_error=60)
+    with freezegun.freeze_time("2020-01-01", real_asyncio=real_asyncio):
+        await row(0)
+        await asyncio.to_thread(cache.invalidate_sync, "starts the background thread")
+    await row()
+    origin.version = 2
+    await asyncio.sleep(0.06)
+    assert (await row(), await cache.set("k", 1, ttl=60)) == (2, True)
+    await asyncio.to_thread(cache.invalidate_sync, "k")
+    origin.hold()
+    with pytest.raises(LoadTimeout):
+        await soon(cached_row(cache, origin, load_timeout=0.05)(2))
+    proxy.swallow()
+    assert await soon(cache.get("k")) is None
+    proxy.heal()

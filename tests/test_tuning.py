@@ -8,6 +8,7 @@ import pytest
 
 from asynccache import LoadTimeout
 from asynccache._core import background
+from asynccache._keys.names import entry_name, entry_names
 from asynccache._support.timers import GRAIN, Timers
 from tests.helpers import (
     Origin,
@@ -233,3 +234,26 @@ async def test_recent_invalidations_are_repeated_after_a_promotion(
     await until(lambda: not cache.status().queued_invalidations)
     assert await other.get("recent") == (None if replayed else 1)
     assert await other.get("untouched") == 1
+
+
+# Many keys at once
+
+
+@pytest.mark.parametrize("odd", ["", "é", "a}b", "a\\b", "a\nb", "x" * 201, "\ud800"], ids=ascii)
+def test_names_that_are_made_together_equal_those_made_singly(odd):
+    keys = ["a", "b:{c", "x" * 200, *([odd] if odd else [])]
+    assert entry_names(keys) == list(map(entry_name, keys))
+
+
+@pytest.mark.parametrize("key", ["r:{ids}", "r-{ids}", "{ids}:{shop}:{ids}", "{ids.real}/{shop}"])
+@pytest.mark.parametrize("ids", [[1, -2, 10**40], [1, True, "-2"]], ids=["ints", "mixed"])
+async def test_a_batch_has_the_keys_that_its_ids_have_singly(make_cache, key, ids):
+    cache = make_cache("memory://")
+    ids = [id for id in ids if "real" not in key or not isinstance(id, str)]
+
+    @cache.cached_many(60, over="ids", key=key, ignore=[] if "shop" in key else ["shop"])
+    async def rows(shop, ids):
+        return dict.fromkeys(ids, 1)
+
+    found = await rows("a-b", ids)
+    assert len(await cache.get_many(rows.key("a-b", id) for id in found)) == len(found) > 0

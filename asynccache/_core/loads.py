@@ -474,7 +474,9 @@ class LoadTable:
         usual = max(_OVERDUE_AFTER, 2 * load.policy.meter.usual_load_time)
         if self.clock() < load.since + usual * 4 ** load.holders.count(b" "):
             return False
-        return waiter is next((each for each in load.waiters if each is not load.owner), waiter)
+        # The others are in order of arrival. The owner may be the oldest, or an heir.
+        first = next((each for each in load.waiters if each is not load.owner), waiter)
+        return waiter is first or (waiter is load.owner and waiter.since <= first.since)
 
     def _overtake(self, load: Load) -> None:
         """Start a second run beside a slow one. They share the lease, so either may store."""

@@ -21,7 +21,7 @@ async def crossed(origin, function):
 
 
 @pytest.mark.parametrize("detach", [True, False])
-async def test_nesting_works_with_one_slot(make_cache, origin, detach):
+async def test_nesting_works_with_one_permit(make_cache, origin, detach):
     cache = make_cache(max_loads=1, load_lease=60)
     rows, row = cached_rows(cache, origin, detach=detach), cached_row(cache, origin)
 

@@ -8,7 +8,7 @@ import pytest
 from asynccache import Cache, Overloaded
 from tests.batches.helpers import cached_rows
 from tests.batches.processes import together
-from tests.helpers import delivered, outcomes, running, sleeping, soon, state, until
+from tests.helpers import cached_row, delivered, outcomes, running, sleeping, soon, state, until
 
 
 async def ask_for_overlapping_batches(url, namespace, index):
@@ -136,3 +136,23 @@ async def test_a_small_batch_is_read_with_one_command(own_server, make_cache, or
     stats = raw.info("commandstats")
     assert stats["cmdstat_mget"]["calls"] == 1
     assert not any("eval" in name for name in stats)
+
+
+async def test_a_large_batch_takes_few_scripts_and_no_task_for_each_id(
+    own_server, make_cache, origin
+):
+    rows, raw = cached_rows(make_cache(own_server.url), origin), own_server.client()
+    call, gate = await running(origin, rows(range(20_000)))
+    assert len(asyncio.all_tasks()) < 10
+    gate.set()
+    assert await call == await rows(range(20_000))
+    assert origin.loads == 1
+    assert raw.info("commandstats")["cmdstat_evalsha"]["calls"] < 1000
+
+
+async def test_the_misses_of_one_turn_share_their_scripts(own_server, make_cache, origin):
+    row, raw = cached_row(make_cache(own_server.url), origin), own_server.client()
+    await row(-1)
+    raw.config_resetstat()
+    assert await outcomes(map(row, range(100))) == [1] * 100
+    assert raw.info("commandstats")["cmdstat_evalsha"]["calls"] == 4

@@ -7,7 +7,6 @@ import pytest
 
 from tests.helpers import (
     Origin,
-    cached_row,
     delivered,
     elsewhere,
     joined,
@@ -47,7 +46,7 @@ def cache(make_cache):
 
 
 @pytest.mark.parametrize(("detach", "loads"), [(True, 1), (False, 2)])
-async def test_the_first_of_a_hundred_callers_is_cancelled(cache, start, detach, loads):
+async def test_the_first_of_a_hundred_callers_is_cancelled(cache, start, detach, loads, cached_row):
     origin = Origin()
     row = cached_row(cache, origin, detach=detach)
     origin.hold()
@@ -63,7 +62,7 @@ async def test_the_first_of_a_hundred_callers_is_cancelled(cache, start, detach,
 
 
 @pytest.mark.parametrize("detach", [True, False])
-async def test_a_waiter_is_cancelled(cache, start, detach):
+async def test_a_waiter_is_cancelled(cache, start, detach, cached_row):
     origin = Origin()
     row = cached_row(cache, origin, detach=detach)
     first, gate = await running(origin, row())
@@ -75,7 +74,7 @@ async def test_a_waiter_is_cancelled(cache, start, detach):
     assert [await first, await row(), origin.loads] == [1, 1, 1]
 
 
-async def test_a_detached_load_is_stored_though_everyone_has_left(cache, start):
+async def test_a_detached_load_is_stored_though_everyone_has_left(cache, start, cached_row):
     origin = Origin()
     row = cached_row(cache, origin)
     origin.hold()
@@ -110,7 +109,7 @@ async def test_a_borrowing_loader_ends_with_its_caller_and_a_waiter_uses_its_own
     assert await soon(second) == "second"
 
 
-async def test_a_cancelled_runner_frees_its_lease_at_once(cache, start):
+async def test_a_cancelled_runner_frees_its_lease_at_once(cache, start, cached_row):
     origin = Origin()
     row = cached_row(cache, origin, detach=False)
     origin.hold()

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from asynccache import Unserializable
-from tests.helpers import Origin, cached_row, elsewhere, running, sleeping, soon
+from tests.helpers import Origin, elsewhere, running, sleeping, soon
 
 
 @pytest.mark.parametrize("value", [None, 0, "", [], False, {"a": [1.5]}], ids=repr)
@@ -71,7 +71,7 @@ async def test_get_does_not_wait_for_a_running_load(cache):
     assert [await call, await cache.get("k")] == [1, 1]
 
 
-async def test_set_answers_those_who_wait_for_a_load(make_cache):
+async def test_set_answers_those_who_wait_for_a_load(make_cache, cached_row):
     cache, origin = make_cache(load_lease=60), Origin()
     row = cached_row(cache, origin)
     old, gate = await running(origin, row())
@@ -87,7 +87,7 @@ async def test_set_answers_those_who_wait_for_a_load(make_cache):
     assert [await old, await row(), origin.loads] == [1, 5, 1]
 
 
-async def test_uncached_neither_reads_nor_stores(cache):
+async def test_uncached_neither_reads_nor_stores(cache, cached_row):
     origin = Origin()
     row = cached_row(cache, origin)
     await row()

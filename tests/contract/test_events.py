@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 
-from asynccache import Stats, Status
+from asynccache import Stats, Status, keep_private
 from tests.helpers import Origin, cached_row, joined, kinds, outcomes, record, running, settled
 
 
@@ -87,3 +87,24 @@ async def test_an_async_callback_is_refused(cache):
 
     with pytest.raises(TypeError, match="plain function"):
         cache.on_event(callback)
+
+
+@pytest.mark.parametrize("reason", ["invalidated", "too_large", "ttl", "private", "fallback"])
+async def test_a_result_that_is_not_stored_is_counted_with_its_reason(make_cache, reason):
+    cache = make_cache(max_value_size=100)
+    events = record(cache)
+
+    async def loader():
+        if reason == "invalidated":
+            await cache.invalidate("k")
+        elif reason == "private":
+            keep_private()
+        elif reason == "fallback":
+            options = {"ttl": 60, "load_timeout": 0.01, "fallback": str, "name": "inner"}
+            await cache.get_or_load("inner", asyncio.Event().wait, **options)
+        return "x" * (200 if reason == "too_large" else 1)
+
+    before = cache.stats()
+    await cache.get_or_load("k", loader, ttl=lambda _: 0 if reason == "ttl" else 60, name="outer")
+    assert (before, cache.stats()["outer"].unstored) == ({}, {reason: 1})
+    assert [(e.name, e.reason) for e in events if e.kind == "unstored"] == [("outer", reason)]

@@ -5,10 +5,9 @@ import math
 
 import pytest
 
-from asynccache import LoadTimeout
+from asynccache import LoadTimeout, keep_private
 from tests.helpers import (
     Origin,
-    cached_row,
     elsewhere,
     outcomes,
     running,
@@ -19,15 +18,19 @@ from tests.helpers import (
 )
 
 
-async def expired(cache, origin, **options):
-    """The cached row, whose entry holds version 1 and has just expired. The origin has 2."""
-    await cached_row(cache, origin, ttl=0.001, **options)()
-    await asyncio.sleep(0.005)
-    origin.version, origin.loads = 2, 0
-    return cached_row(cache, origin, **options)
+@pytest.fixture
+def expired(cached_row):
+    async def make(cache, origin, **options):
+        """The cached row, whose entry holds version 1 and has just expired. The origin has 2."""
+        await cached_row(cache, origin, ttl=0.001, **options)()
+        await asyncio.sleep(0.005)
+        origin.version, origin.loads = 2, 0
+        return cached_row(cache, origin, **options)
+
+    return make
 
 
-async def test_a_ttl_may_be_a_fraction_of_a_second(cache):
+async def test_a_ttl_may_be_a_fraction_of_a_second(cache, cached_row):
     origin = Origin()
     row = cached_row(cache, origin, ttl=0.5)
     await row()
@@ -43,7 +46,7 @@ async def test_a_fixed_ttl_must_be_positive(cache, ttl):
         cache.cached(ttl)
 
 
-async def test_a_ttl_function_decides_from_the_result(cache):
+async def test_a_ttl_function_decides_from_the_result(cache, cached_row):
     origin = Origin()
     row = cached_row(cache, origin, ttl=lambda version: 60 if version > 1 else 0)
     assert [await row(), await row(), origin.loads] == [1, 1, 2]
@@ -60,7 +63,7 @@ async def test_jitter_spreads_expiry_and_only_shortens(cache):
     assert await cache.get_many(keys) == {}
 
 
-async def test_none_is_cached(cache):
+async def test_none_is_cached(cache, cached_row):
     origin = Origin()
     origin.version = None
     row = cached_row(cache, origin)
@@ -72,7 +75,7 @@ async def test_none_is_cached(cache):
     [{"none_ttl": 0.01}, {"none_ttl": 0}, {"ttl": 0.01}, {"ttl": 0.01, "stale_for": math.inf}],
     ids=str,
 )
-async def test_none_lasts_for_the_shorter_ttl_and_is_never_stale(cache, options):
+async def test_none_lasts_for_the_shorter_ttl_and_is_never_stale(cache, options, cached_row):
     origin = Origin()
     origin.version = None
     row = cached_row(cache, origin, **options)
@@ -83,7 +86,7 @@ async def test_none_lasts_for_the_shorter_ttl_and_is_never_stale(cache, options)
 
 
 @pytest.mark.parametrize("stale_for", [60, math.inf])
-async def test_stale_values_are_served_at_once_during_one_refresh(cache, stale_for):
+async def test_stale_values_are_served_at_once_during_one_refresh(cache, stale_for, expired):
     origin = Origin()
     row = await expired(cache, origin, stale_for=stale_for)
     origin.hold()
@@ -101,7 +104,7 @@ async def test_stale_values_are_served_at_once_during_one_refresh(cache, stale_f
     assert [await row(), origin.loads] == [2, 1]
 
 
-async def test_without_detach_one_caller_refreshes_inline(cache):
+async def test_without_detach_one_caller_refreshes_inline(cache, expired):
     origin = Origin()
     row = await expired(cache, origin, stale_for=60, detach=False)
     winner, gate = await running(origin, row())
@@ -130,7 +133,7 @@ async def test_a_borrowed_session_is_not_used_after_its_call(cache):
 
 
 @pytest.mark.parametrize("option", ["stale_for", "stale_if_error"])
-async def test_nothing_is_served_beyond_its_grace(cache, option):
+async def test_nothing_is_served_beyond_its_grace(cache, option, cached_row, expired):
     origin = Origin()
     await expired(cache, origin, stale_for=60)
     origin.error = KeyError("down")
@@ -139,7 +142,7 @@ async def test_nothing_is_served_beyond_its_grace(cache, option):
 
 
 @pytest.mark.parametrize("detach", [True, False])
-async def test_a_failed_refresh_keeps_the_old_value_and_backs_off(cache, detach, caplog):
+async def test_a_failed_refresh_keeps_the_old_value_and_backs_off(cache, detach, caplog, expired):
     origin = Origin()
     row = await expired(cache, origin, stale_for=60, detach=detach)
     origin.error = KeyError("secret")
@@ -151,7 +154,7 @@ async def test_a_failed_refresh_keeps_the_old_value_and_backs_off(cache, detach,
     assert "secret" not in caplog.text
 
 
-async def test_refreshes_resume_after_the_back_off(cache):
+async def test_refreshes_resume_after_the_back_off(cache, expired):
     origin = Origin()
     row = await expired(cache, origin, stale_for=60)
     origin.error = KeyError("down")
@@ -166,7 +169,7 @@ async def test_refreshes_resume_after_the_back_off(cache):
     assert origin.loads == 2
 
 
-async def test_a_back_off_does_not_hold_up_a_miss(cache):
+async def test_a_back_off_does_not_hold_up_a_miss(cache, cached_row, expired):
     origin = Origin()
     row = await expired(cache, origin, stale_for=60)
     origin.error = KeyError("down")
@@ -177,7 +180,7 @@ async def test_a_back_off_does_not_hold_up_a_miss(cache):
 
 
 @pytest.mark.parametrize("none_ttl", [60, 0])
-async def test_a_refresh_that_finds_nothing_ends_the_old_value(cache, none_ttl):
+async def test_a_refresh_that_finds_nothing_ends_the_old_value(cache, none_ttl, expired):
     origin = Origin()
     row = await expired(cache, origin, stale_for=math.inf, none_ttl=none_ttl)
     origin.version = None
@@ -186,7 +189,7 @@ async def test_a_refresh_that_finds_nothing_ends_the_old_value(cache, none_ttl):
     assert await row() is None
 
 
-async def test_stale_if_error_serves_the_old_value_only_on_failure(cache):
+async def test_stale_if_error_serves_the_old_value_only_on_failure(cache, expired):
     origin = Origin()
     row = await expired(cache, origin, stale_if_error=60)
     origin.error = KeyError("down")
@@ -196,7 +199,9 @@ async def test_stale_if_error_serves_the_old_value_only_on_failure(cache):
     assert await row() == 2
 
 
-async def test_stale_if_error_covers_a_timeout_and_comes_before_fallback(cache):
+async def test_stale_if_error_covers_a_timeout_and_comes_before_fallback(
+    cache, cached_row, expired
+):
     origin = Origin()
     await expired(cache, origin, stale_if_error=60)
     origin.hold(10)
@@ -206,6 +211,40 @@ async def test_stale_if_error_covers_a_timeout_and_comes_before_fallback(cache):
         await cached_row(cache, origin, load_timeout=0.05)()
 
 
-async def test_get_does_not_return_an_expired_value(cache):
+async def test_get_does_not_return_an_expired_value(cache, expired):
     await expired(cache, Origin(), stale_for=60)
     assert await cache.get("row:1", "absent", type=int) == "absent"
+
+
+async def test_stale_if_error_counts_until_the_reload_fails(cache, expired):
+    row = await expired(cache, origin := Origin(), stale_if_error=60)
+    origin.error = KeyError("down")
+    call, gate = await running(origin, row())
+    driver = cache._lifetime.engine().driver
+    driver.clock = lambda clock=driver.clock: clock() + 60
+    gate.set()
+    with pytest.raises(KeyError):
+        await call
+
+
+async def test_stale_if_error_covers_a_loader_that_awaits_something_cancelled(cache, expired):
+    row = await expired(cache, origin := Origin(), stale_if_error=60)
+    origin.error = asyncio.CancelledError()
+    assert await row() == 1
+
+
+async def test_a_background_refresh_is_apart_from_its_caller_and_backs_off(cache, expired):
+    row = await expired(cache, origin := Origin(), stale_for=60)
+    query = origin.query
+    origin.query = lambda id: keep_private() or query(id)
+
+    async def page():
+        value = await row()
+        await until(lambda: origin.loads and cache.status().running_loads == 1)
+        return value
+
+    assert await cache.get_or_load("page", page, ttl=60) == await cache.get("page") == 1
+    await settled(cache)
+    assert await row() == 1
+    await settled(cache)
+    assert origin.loads == 1

@@ -7,7 +7,6 @@ import pytest
 
 from tests.helpers import (
     Origin,
-    cached_row,
     delivered,
     elsewhere,
     joined,
@@ -38,7 +37,7 @@ def where(request):
     return request.param
 
 
-async def test_it_removes_a_stored_entry(cache, way):
+async def test_it_removes_a_stored_entry(cache, way, cached_row):
     origin = Origin()
     row = cached_row(cache, origin, stale_for=math.inf)
     await row()
@@ -47,11 +46,11 @@ async def test_it_removes_a_stored_entry(cache, way):
     assert await row() == 2
 
 
-async def test_it_is_confirmed_when_nothing_was_there(cache, way):
+async def test_it_is_confirmed_when_nothing_was_there(cache, way, cached_row):
     assert await way(cache, cached_row(cache, Origin())) is True
 
 
-async def test_a_running_load_cannot_store(cache, way, where):
+async def test_a_running_load_cannot_store(cache, way, where, cached_row):
     origin = Origin()
     row = cached_row(cache, origin)
     old, gate = await running(origin, row())
@@ -61,7 +60,7 @@ async def test_a_running_load_cannot_store(cache, way, where):
     assert [await old, await row()] == [1, 2]
 
 
-async def test_a_running_refresh_cannot_store(cache, way, where):
+async def test_a_running_refresh_cannot_store(cache, way, where, cached_row):
     origin = Origin()
     await cached_row(cache, origin, ttl=0.001, stale_for=60)()
     await asyncio.sleep(0.005)
@@ -77,7 +76,9 @@ async def test_a_running_refresh_cannot_store(cache, way, where):
 
 @pytest.mark.parametrize("outcome", ["stored", "unstored", "inline", "error"])
 @pytest.mark.parametrize("how", ["key", "tag"])
-async def test_a_later_caller_does_not_get_the_result_of_the_flight_it_joins(cache, how, outcome):
+async def test_a_later_caller_does_not_get_the_result_of_the_load_it_joins(
+    cache, how, outcome, cached_row
+):
     origin = Origin()
     ttl = (lambda value: 0) if outcome == "unstored" else 60
     row = cached_row(cache, origin, ttl, detach=outcome != "inline")
@@ -90,7 +91,7 @@ async def test_a_later_caller_does_not_get_the_result_of_the_flight_it_joins(cac
     assert await outcomes([old, late]) == [error or 1, 2]
 
 
-async def test_a_later_caller_here_does_not_wait_for_the_old_load(make_cache, way):
+async def test_a_later_caller_here_does_not_wait_for_the_old_load(make_cache, way, cached_row):
     cache, origin = make_cache(load_lease=60), Origin()
     row = cached_row(cache, origin)
     old, gate = await running(origin, row())
@@ -102,13 +103,13 @@ async def test_a_later_caller_here_does_not_wait_for_the_old_load(make_cache, wa
 
 
 @pytest.mark.parametrize("error", [None, KeyError("gone")], ids=["fill", "release"])
-async def test_an_old_holder_cannot_use_its_successors_lease(cache, error):
+async def test_an_old_holder_cannot_use_its_successors_lease(cache, error, cached_row):
     origin = Origin()
     origin.error = error
     old, old_gate = await running(origin, cached_row(cache, origin)())
     origin.version, origin.error = 2, None
     await elsewhere(cache.invalidate("row:1"))
-    row = cached_row(cache, origin, detach=False)  # A flight of its own.
+    row = cached_row(cache, origin, tags=["rows", "so that it joins no load"])
     new, new_gate = await running(origin, row())
     old_gate.set()
     assert await outcomes([old]) == [error or 1]
@@ -117,7 +118,7 @@ async def test_an_old_holder_cannot_use_its_successors_lease(cache, error):
     assert [await new, await row(), origin.loads] == [2, 2, 2]
 
 
-async def test_invalidating_a_key_wakes_those_who_wait_for_its_load(make_cache):
+async def test_invalidating_a_key_wakes_those_who_wait_for_its_load(make_cache, cached_row):
     cache, origin = make_cache(load_lease=60), Origin()
     row = cached_row(cache, origin)
     old, gate = await running(origin, row())
@@ -134,7 +135,7 @@ async def test_invalidating_a_key_wakes_those_who_wait_for_its_load(make_cache):
     assert await old == 1
 
 
-async def test_an_invalidated_value_is_not_served_on_error(cache, way):
+async def test_an_invalidated_value_is_not_served_on_error(cache, way, cached_row):
     origin = Origin()
     await cached_row(cache, origin, ttl=0.001, stale_if_error=60)()
     await asyncio.sleep(0.005)
@@ -145,7 +146,7 @@ async def test_an_invalidated_value_is_not_served_on_error(cache, way):
     assert await outcomes([row()]) == [2 if way is WAYS["set"] else origin.error]
 
 
-async def test_a_tag_outlives_its_longest_entry(make_cache):
+async def test_a_tag_outlives_its_longest_entry(make_cache, cached_row):
     cache, origin = make_cache(load_lease=0.2), Origin()
     long, short = cached_row(cache, origin, ttl=60), cached_row(cache, origin, ttl=0.01)
     await short(2)
@@ -173,7 +174,7 @@ async def test_only_the_named_entries_go(cache):
     assert await cache.get_many(list("abcdx")) == {"c": 0, "x": 0}
 
 
-async def test_invalidate_all_spares_other_functions(cache):
+async def test_invalidate_all_spares_other_functions(cache, cached_row):
     origin = Origin()
     rows, others = cached_row(cache, origin), cached_row(cache, origin, key="other:{id}")
     await outcomes([rows(1), rows(2), others(1)])
@@ -197,7 +198,7 @@ async def test_clear_spares_other_namespaces(make_cache, namespace):
 
 @pytest.mark.parametrize("names", [{"keys": ["row:1"]}, {"tags": ["rows"]}], ids=["key", "tag"])
 @pytest.mark.parametrize("method", ["invalidate_soon", "invalidate_sync"])
-async def test_synchronous_invalidation_beats_a_running_load(cache, method, names):
+async def test_synchronous_invalidation_beats_a_running_load(cache, method, names, cached_row):
     origin = Origin()
     row = cached_row(cache, origin)
     old, gate = await running(origin, row())

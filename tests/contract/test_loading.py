@@ -1,4 +1,4 @@
-"""A missing key is loaded once, and a load's failure stays with its own flight."""
+"""A missing key is loaded once, and a load's failure stays with its own callers."""
 
 import asyncio
 
@@ -8,7 +8,6 @@ from asynccache import CacheError, LoadTimeout, keep_private
 from tests.helpers import (
     Origin,
     alike,
-    cached_row,
     elsewhere,
     joined,
     outcomes,
@@ -23,7 +22,7 @@ both_tasks = pytest.mark.parametrize("detach", [True, False], ids=["detached", "
 
 
 @both_tasks
-async def test_a_thousand_callers_share_one_load(cache, detach):
+async def test_a_thousand_callers_share_one_load(cache, detach, cached_row):
     origin = Origin()
     row = cached_row(cache, origin, detach=detach)
     assert await outcomes(row() for _ in range(1000)) == [1] * 1000
@@ -33,7 +32,7 @@ async def test_a_thousand_callers_share_one_load(cache, detach):
 
 
 @both_tasks
-async def test_a_caller_that_comes_during_the_load_shares_it(cache, detach):
+async def test_a_caller_that_comes_during_the_load_shares_it(cache, detach, cached_row):
     origin = Origin()
     row = cached_row(cache, origin, detach=detach)
     first, gate = await running(origin, row())
@@ -43,7 +42,7 @@ async def test_a_caller_that_comes_during_the_load_shares_it(cache, detach):
     assert origin.loads == 1
 
 
-async def test_different_keys_load_side_by_side(cache):
+async def test_different_keys_load_side_by_side(cache, cached_row):
     origin = Origin()
     row = cached_row(cache, origin)
     slow, gate = await running(origin, row(1))
@@ -53,7 +52,7 @@ async def test_different_keys_load_side_by_side(cache):
     assert origin.loads == 2
 
 
-async def test_a_waiter_on_another_loop_is_woken_by_the_result(make_cache):
+async def test_a_waiter_on_another_loop_is_woken_by_the_result(make_cache, cached_row):
     cache, origin = make_cache(load_lease=60), Origin()
     row = cached_row(cache, origin)
     holder, gate = await running(origin, row())
@@ -70,7 +69,9 @@ async def test_a_waiter_on_another_loop_is_woken_by_the_result(make_cache):
     assert origin.loads == 1
 
 
-async def test_a_waiter_on_another_loop_takes_over_at_once_from_a_failed_load(make_cache):
+async def test_a_waiter_on_another_loop_takes_over_at_once_from_a_failed_load(
+    make_cache, cached_row
+):
     cache, origin = make_cache(load_lease=60), Origin()
     row = cached_row(cache, origin)
     origin.error = KeyError("gone")
@@ -89,7 +90,7 @@ async def test_a_waiter_on_another_loop_takes_over_at_once_from_a_failed_load(ma
         await holder
 
 
-async def test_a_load_that_outlasts_its_lease_is_still_stored(make_cache):
+async def test_a_load_that_outlasts_its_lease_is_still_stored(make_cache, cached_row):
     cache, origin = make_cache(load_lease=0.6), Origin()
     row = cached_row(cache, origin)
     call, gate = await running(origin, row())
@@ -100,7 +101,7 @@ async def test_a_load_that_outlasts_its_lease_is_still_stored(make_cache):
 
 
 @both_tasks
-async def test_an_error_reaches_its_flight_and_is_not_stored(make_cache, detach):
+async def test_an_error_reaches_its_waiters_and_is_not_stored(make_cache, detach, cached_row):
     cache, origin = make_cache(load_lease=60), Origin()
     row = cached_row(cache, origin, detach=detach)
     error = origin.error = KeyError("gone")
@@ -115,7 +116,7 @@ async def test_an_error_reaches_its_flight_and_is_not_stored(make_cache, detach)
 
 
 @both_tasks
-async def test_an_error_that_is_no_exception_does_not_wedge_the_key(make_cache, detach):
+async def test_an_error_that_is_no_exception_does_not_wedge_the_key(make_cache, detach, cached_row):
     class Abort(BaseException):
         pass
 
@@ -128,7 +129,9 @@ async def test_an_error_that_is_no_exception_does_not_wedge_the_key(make_cache, 
     assert await row() == 1
 
 
-async def test_a_loader_that_awaits_something_cancelled_does_not_cancel_its_callers(cache):
+async def test_a_loader_that_awaits_something_cancelled_does_not_cancel_its_callers(
+    cache, cached_row
+):
     origin = Origin()
     origin.error = asyncio.CancelledError()
     row = cached_row(cache, origin, detach=True)
@@ -137,7 +140,7 @@ async def test_a_loader_that_awaits_something_cancelled_does_not_cancel_its_call
 
 
 @pytest.mark.parametrize("fails", [False, True], ids=["returns", "fails"])
-async def test_a_forgotten_load_leaves_its_successor_alone(cache, fails):
+async def test_a_forgotten_load_leaves_its_successor_alone(cache, fails, cached_row):
     origin = Origin()
     row = cached_row(cache, origin)
     origin.error = KeyError("gone") if fails else None
@@ -156,7 +159,7 @@ async def test_a_forgotten_load_leaves_its_successor_alone(cache, fails):
 
 
 @both_tasks
-async def test_load_timeout_cancels_the_loader_and_frees_the_key(make_cache, detach):
+async def test_load_timeout_cancels_the_loader_and_frees_the_key(make_cache, detach, cached_row):
     cache, origin = make_cache(load_lease=60), Origin()
     await cache.get("connect")
     origin.hold()
@@ -188,7 +191,7 @@ async def test_a_waiter_takes_over_from_a_runner_whose_time_is_up(cache):
     assert value == 1
 
 
-async def test_fallback_answers_a_timeout_and_is_not_stored(cache):
+async def test_fallback_answers_a_timeout_and_is_not_stored(cache, cached_row):
     origin = Origin()
     origin.hold()
     row = cached_row(cache, origin, load_timeout=0.1, fallback=lambda id: -id)
@@ -196,14 +199,14 @@ async def test_fallback_answers_a_timeout_and_is_not_stored(cache):
     assert await cache.get("row:7", "absent", type=int) == "absent"
 
 
-async def test_fallback_does_not_hide_the_loaders_error(cache):
+async def test_fallback_does_not_hide_the_loaders_error(cache, cached_row):
     origin = Origin()
     origin.error = KeyError("gone")
     with pytest.raises(KeyError):
         await cached_row(cache, origin, fallback=lambda id: 0)()
 
 
-async def test_exists_is_asked_on_a_miss_and_a_refusal_stores_nothing(cache):
+async def test_exists_is_asked_on_a_miss_and_a_refusal_stores_nothing(cache, cached_row):
     origin, known = Origin(), set()
     row = cached_row(cache, origin, exists=lambda id: id in known)
     assert await row(7) is None
@@ -214,7 +217,7 @@ async def test_exists_is_asked_on_a_miss_and_a_refusal_stores_nothing(cache):
     assert await row(7) == 1
 
 
-async def test_waiters_do_not_queue_behind_a_result_that_cannot_be_stored(make_cache):
+async def test_waiters_do_not_queue_behind_a_result_that_cannot_be_stored(make_cache, cached_row):
     cache, origin = make_cache(load_lease=60), Origin()
     row = cached_row(cache, origin, ttl=lambda value: 0 if value == 1 else 60)
     holder, gate = await running(origin, row())
@@ -246,7 +249,7 @@ async def test_a_private_result_is_neither_shared_nor_stored(cache, detach):
     assert await cache.get("me") is None
 
 
-async def test_refresh_loads_now_while_others_read_the_old_value(cache):
+async def test_refresh_loads_now_while_others_read_the_old_value(cache, cached_row):
     origin = Origin()
     row = cached_row(cache, origin)
     await row()
@@ -258,7 +261,7 @@ async def test_refresh_loads_now_while_others_read_the_old_value(cache):
     assert origin.loads == 2
 
 
-async def test_refresh_beats_an_older_load(cache):
+async def test_refresh_beats_an_older_load(cache, cached_row):
     origin = Origin()
     row = cached_row(cache, origin)
     old, gate = await running(origin, row())

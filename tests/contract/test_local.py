@@ -8,7 +8,6 @@ from asynccache import LocalTier
 from tests.contract.test_invalidation import WAYS
 from tests.helpers import (
     Origin,
-    cached_row,
     copied,
     delivered,
     running,
@@ -25,7 +24,7 @@ async def cache(make_cache):
     return cache
 
 
-async def test_a_local_hit_does_not_suspend(cache):
+async def test_a_local_hit_does_not_suspend(cache, cached_row):
     origin = Origin()
     row = cached_row(cache, origin)
     await row()
@@ -42,7 +41,7 @@ async def test_each_caller_gets_a_copy_of_its_own(cache):
 
 
 @pytest.mark.parametrize("way", WAYS)
-async def test_this_process_sees_its_own_change_at_once(cache, way):
+async def test_this_process_sees_its_own_change_at_once(cache, way, cached_row):
     origin = Origin()
     row = cached_row(cache, origin)
     await copied(cache, row)
@@ -51,7 +50,7 @@ async def test_this_process_sees_its_own_change_at_once(cache, way):
     assert await row() == 2
 
 
-async def test_refresh_replaces_the_copy(cache):
+async def test_refresh_replaces_the_copy(cache, cached_row):
     origin = Origin()
     row = cached_row(cache, origin)
     await copied(cache, row)
@@ -59,7 +58,7 @@ async def test_refresh_replaces_the_copy(cache):
     assert [await row.refresh(), await row()] == [2, 2]
 
 
-async def test_invalidate_soon_drops_the_copy_before_it_returns(cache):
+async def test_invalidate_soon_drops_the_copy_before_it_returns(cache, cached_row):
     origin = Origin()
     row = cached_row(cache, origin)
     await copied(cache, row)
@@ -70,7 +69,7 @@ async def test_invalidate_soon_drops_the_copy_before_it_returns(cache):
 
 
 @pytest.mark.parametrize("way", WAYS)
-async def test_a_load_that_overlaps_an_invalidation_leaves_no_copy(cache, way):
+async def test_a_load_that_overlaps_an_invalidation_leaves_no_copy(cache, way, cached_row):
     origin = Origin()
     row = cached_row(cache, origin)
     old, gate = await running(origin, row())
@@ -80,7 +79,7 @@ async def test_a_load_that_overlaps_an_invalidation_leaves_no_copy(cache, way):
     assert [await old, await row()] == [1, 2]
 
 
-async def test_other_copies_survive_an_invalidation(cache):
+async def test_other_copies_survive_an_invalidation(cache, cached_row):
     row = cached_row(cache, Origin())
     await row()
     await cache.invalidate("row:2")
@@ -88,7 +87,7 @@ async def test_other_copies_survive_an_invalidation(cache):
     assert without_suspending(row()) == 1
 
 
-async def test_a_copy_expires_with_its_entry(cache):
+async def test_a_copy_expires_with_its_entry(cache, cached_row):
     origin = Origin()
     row = cached_row(cache, origin, ttl=0.05)
     await row()
@@ -99,7 +98,7 @@ async def test_a_copy_expires_with_its_entry(cache):
     assert [await row(), await cache.get("k")] == [2, None]
 
 
-async def test_a_copys_age_counts_from_when_its_load_began(make_cache):
+async def test_a_copys_age_counts_from_when_its_load_began(make_cache, cached_row):
     cache, origin = make_cache(local=LocalTier(max_staleness=0.1)), Origin()
     await subscribed(cache)
     row = cached_row(cache, origin)
@@ -110,7 +109,7 @@ async def test_a_copys_age_counts_from_when_its_load_began(make_cache):
     assert (total(cache, "local_hits"), total(cache, "hits")) == (0, 1)
 
 
-async def test_a_loader_skips_the_local_tier(cache):
+async def test_a_loader_skips_the_local_tier(cache, cached_row):
     row = cached_row(cache, Origin())
     await row()
 

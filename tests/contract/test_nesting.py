@@ -7,7 +7,6 @@ import pytest
 from asynccache import keep_private
 from tests.helpers import (
     Origin,
-    cached_row,
     elsewhere,
     outcomes,
     running,
@@ -25,7 +24,7 @@ def page_of(cache, row, **options):
     return page
 
 
-async def test_a_shared_tag_invalidates_both_levels(cache):
+async def test_a_shared_tag_invalidates_both_levels(cache, cached_row):
     origin = Origin()
     page = page_of(cache, cached_row(cache, origin))
     assert await page() == [1]
@@ -34,7 +33,7 @@ async def test_a_shared_tag_invalidates_both_levels(cache):
     assert await page() == [2]
 
 
-async def test_a_shared_tag_beats_loads_running_at_both_levels(cache):
+async def test_a_shared_tag_beats_loads_running_at_both_levels(cache, cached_row):
     origin = Origin()
     page = page_of(cache, cached_row(cache, origin))
     old, gate = await running(origin, page())
@@ -44,7 +43,7 @@ async def test_a_shared_tag_beats_loads_running_at_both_levels(cache):
     assert [await old, await page()] == [[1], [2]]
 
 
-async def test_a_new_outer_load_does_not_take_an_old_inner_one(cache):
+async def test_a_new_outer_load_does_not_take_an_old_inner_one(cache, cached_row):
     origin = Origin()
     row = cached_row(cache, origin)
     page = page_of(cache, row)
@@ -84,7 +83,7 @@ async def test_a_task_that_outlives_the_loader_is_an_ordinary_caller(cache):
     assert await tasks[0] == "stored"
 
 
-async def test_a_nested_fallback_keeps_the_outer_result_from_being_stored(cache):
+async def test_a_nested_fallback_keeps_the_outer_result_from_being_stored(cache, cached_row):
     origin = Origin()
     origin.hold()
     page = page_of(cache, cached_row(cache, origin, load_timeout=0.2, fallback=lambda id: -1))
@@ -92,7 +91,7 @@ async def test_a_nested_fallback_keeps_the_outer_result_from_being_stored(cache)
     assert await cache.get("page", type=list[int | None]) is None
 
 
-async def test_a_fallback_taints_a_loader_that_only_shares_the_degraded_result(cache):
+async def test_a_fallback_taints_a_loader_that_only_shares_the_degraded_result(cache, cached_row):
     origin = Origin()
     page = page_of(cache, cached_row(cache, origin, load_timeout=0.3, fallback=lambda id: -1))
 
@@ -117,7 +116,7 @@ async def test_a_private_inner_result_makes_the_outer_one_private(cache):
     assert await cache.get_many(["inner", "outer"]) == {}
 
 
-async def test_bypass_reads_stores_and_shares_nothing_at_any_depth(cache):
+async def test_bypass_reads_stores_and_shares_nothing_at_any_depth(cache, cached_row):
     origin = Origin()
     row = cached_row(cache, origin)
     page = page_of(cache, row)
@@ -129,7 +128,7 @@ async def test_bypass_reads_stores_and_shares_nothing_at_any_depth(cache):
     assert [await page(), await row(), origin.loads] == [[1], 1, 4]
 
 
-async def test_bypass_concerns_one_cache_and_one_context(make_cache):
+async def test_bypass_concerns_one_cache_and_one_context(make_cache, cached_row):
     cache, other, origin = make_cache(), make_cache(), Origin()
     row, other_row = cached_row(cache, origin), cached_row(other, origin)
     await row()

@@ -101,10 +101,11 @@ async def test_calls_answer_and_caching_resumes(own_server, own_proxy, make_cach
 
     with failure(own_server, own_proxy) as expected:
         assert await outcomes(row(1) for _ in range(100)) == [1] * 100
-        assert origin.loads == 2, "calls still share a flight"
+        assert origin.loads == 2, "calls still share a load"
         assert cache.status().redis == expected
         assert await cache.get("other", "default") == "default"
         assert await row(2) == 1
+        assert next(iter(cache.stats().values())).unstored == {"unavailable": 2}
     await state(cache, "up")
 
     await assert_caches(row, origin, 3)

@@ -206,3 +206,21 @@ async def test_a_refresh_in_an_outage_removes_the_old_value_afterwards(proxy, ma
     await delivered(cache)
     await state(cache, "up")
     assert await row() == 2
+
+
+async def test_a_huge_invalidation_on_a_healthy_redis_removes_only_its_keys(cache):
+    await cache.set_many({"k:0": 1, "k:100000": 1, "unrelated": 1}, ttl=60)
+    await asyncio.to_thread(cache.invalidate_sync, *(f"k:{n}" for n in range(100_001)))
+    assert await cache.get_many(["k:0", "k:100000", "unrelated"]) == {"unrelated": 1}
+
+
+@pytest.mark.parametrize("durable", [True, False])
+async def test_a_set_that_fails_leaves_a_durable_value(proxy, make_cache, durable):
+    cache = make_cache(proxy.url, redis_timeout=0.2)
+    await cache.incr("k", 5, ttl=60)
+    proxy.swallow()
+    assert await cache.set("k", 0, ttl=60, durable=durable) is False
+    proxy.heal()
+    await delivered(cache)
+    await state(cache, "up")
+    assert await cache.get("k") == 5

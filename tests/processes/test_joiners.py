@@ -1,4 +1,4 @@
-"""Callers that join a flight while its last word from Redis is on its way."""
+"""Callers that join a load while its last word from Redis is on its way."""
 
 import asyncio
 
@@ -8,7 +8,7 @@ from tests.support.proxy import Proxy
 A_MISS = b"\r\n$-1\r\n"
 
 
-async def test_a_flight_is_closed_before_its_result_is_confirmed(own_server, make_cache):
+async def test_a_load_is_closed_before_its_result_is_confirmed(own_server, make_cache):
     with Proxy(own_server.port) as proxy:
         cache, writer = make_cache(proxy.url, redis_timeout=10), make_cache(own_server.url)
         origin = Origin()

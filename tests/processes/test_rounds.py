@@ -1,4 +1,4 @@
-"""When a flight stops waiting for other processes, and loads by itself."""
+"""When a caller stops waiting for other processes, and loads by itself."""
 
 import asyncio
 

@@ -81,7 +81,8 @@ class Proxy:
     url: str
 
     def __init__(self, target_port: int) -> None:
-        self._target_port = target_port
+        self.target_port = target_port
+        """Where new connections go. Those that are open stay, as after a change of DNS."""
         self._requests = self._replies = _Mode.PASS
         self._clients: list[_End] = []
         self._dialing: set[asyncio.Task[None]] = set()
@@ -183,7 +184,7 @@ class Proxy:
 
     async def _dial(self, server: _End) -> None:
         try:
-            await self._loop.create_connection(lambda: server, HOST, self._target_port)
+            await self._loop.create_connection(lambda: server, HOST, self.target_port)
         except OSError as error:
             server.connection_lost(error)
 

@@ -141,3 +141,24 @@ async def test_a_lock_that_no_replica_has_is_not_granted(rig, make_cache):
     await to_thread(rig.promote, replica)
     async with make_cache().lock("order", wait=0) as lock:  # This would be the second holder.
         assert await lock.owned()
+
+
+async def test_durable_values_keep_what_the_replica_had(rig, make_cache):
+    cache, ids = make_cache(), range(30)
+    await cache.set_many({f"session:{id}": id for id in ids}, ttl=600, tags=["s"], durable=True)
+    await asyncio.gather(*(cache.incr(f"count:{id}", 5, ttl=600) for id in ids))
+    await cache.invalidate(*(f"mark:{id}" for id in ids))  # It is replayed after the promotion.
+    await asyncio.gather(*(cache.add(f"mark:{id}", True, ttl=600) for id in ids))
+    await to_thread(caught_up, primary := rig.primary_of("s"))
+    await to_thread(rig.promote, rig.replica_of(primary))
+
+    async def has_moved():
+        await cache.get("s")
+        return cache._lifetime.invalidator._replays
+
+    await until(has_moved)
+    await delivered(cache)
+    await cache.set("renews the tags", 0, ttl=60, tags=["s"])
+    assert len(await cache.get_many(f"session:{id}" for id in ids)) == 30
+    assert {await cache.incr(f"count:{id}", ttl=600) for id in ids} == {6}
+    assert {await cache.add(f"mark:{id}", True, ttl=600) for id in ids} == {False}

@@ -87,7 +87,7 @@ def _needless(
 
 
 def _waited_in_vain(facts: Facts, load: Record, quitters: list[Record]) -> bool:
-    """After two holders of the lease have brought nothing, a flight loads without one."""
+    """After two holders of the lease have brought nothing, a caller loads without one."""
     gone = sum(load.since - STALL <= r.end and r.start < load.start for r in quitters)
     wait = load.since - LEASE, load.start
     if load.start - load.since > STALL:  # The lease of a troubled process has to run out.

@@ -7,7 +7,6 @@ import pytest
 from asynccache import LoadTimeout, Overloaded
 from tests.helpers import (
     Origin,
-    cached_row,
     elsewhere,
     joined,
     outcomes,
@@ -42,7 +41,7 @@ async def test_no_more_loads_run_than_the_cap(make_cache):
     assert max(peak) == 3
 
 
-async def test_a_full_queue_sheds_loads_but_not_hits_or_joiners(make_cache):
+async def test_a_full_queue_sheds_loads_but_not_hits_or_joiners(make_cache, cached_row):
     cache, origin = make_cache(max_loads=1, max_queued_loads=1), Origin()
     row = cached_row(cache, origin)
     await row(0)
@@ -58,7 +57,7 @@ async def test_a_full_queue_sheds_loads_but_not_hits_or_joiners(make_cache):
     assert await row(3) == 1, "the fallback was not stored"
 
 
-async def test_the_cap_covers_every_loop_of_the_process(make_cache):
+async def test_the_cap_covers_every_loop_of_the_process(make_cache, cached_row):
     cache, origin = make_cache(max_loads=1), Origin()
     row = cached_row(cache, origin)
     first, gate = await running(origin, row(1))
@@ -68,7 +67,7 @@ async def test_the_cap_covers_every_loop_of_the_process(make_cache):
     assert await outcomes([first, second]) == [1, 1]
 
 
-async def test_a_load_whose_callers_have_left_gives_up_its_place(make_cache):
+async def test_a_load_whose_callers_have_left_gives_up_its_place(make_cache, cached_row):
     cache, origin = make_cache(max_loads=1), Origin()
     row = cached_row(cache, origin)
     first, gate = await running(origin, row(1))
@@ -82,7 +81,7 @@ async def test_a_load_whose_callers_have_left_gives_up_its_place(make_cache):
     assert origin.loads == 1
 
 
-async def test_a_stale_value_is_served_when_there_is_no_room_to_refresh(make_cache):
+async def test_a_stale_value_is_served_when_there_is_no_room_to_refresh(make_cache, cached_row):
     cache, origin = make_cache(max_loads=1), Origin()
     row = cached_row(cache, origin, ttl=0.001, stale_for=60, detach=False)
     await row(1)
@@ -114,7 +113,7 @@ async def test_nested_calls_finish_under_any_cap(make_cache, cap, detach):
     assert max(peak) <= cap
 
 
-async def test_a_loader_lends_its_place_to_a_load_that_someone_else_queued(make_cache):
+async def test_a_loader_lends_its_place_to_a_load_that_someone_else_queued(make_cache, cached_row):
     cache, origin = make_cache(max_loads=1, load_timeout=5), Origin()
     row = cached_row(cache, origin)
 
@@ -128,14 +127,14 @@ async def test_a_loader_lends_its_place_to_a_load_that_someone_else_queued(make_
     assert await outcomes([page, inner]) == [1, 1]
 
 
-async def test_nested_calls_are_not_shed(make_cache):
+async def test_nested_calls_are_not_shed(make_cache, cached_row):
     cache = make_cache(max_loads=1, max_queued_loads=0)
     row = cached_row(cache, Origin())
     page = cache.get_or_load("page", lambda: asyncio.gather(*map(row, range(10))), ttl=60)
     assert await soon(page) == [1] * 10
 
 
-async def test_a_nested_load_that_outlives_its_caller_keeps_the_place(make_cache):
+async def test_a_nested_load_that_outlives_its_caller_keeps_the_place(make_cache, cached_row):
     cache, origin = make_cache(max_loads=1), Origin()
     row = cached_row(cache, origin)
     page, gate = await running(origin, cache.get_or_load("page", row, ttl=60))

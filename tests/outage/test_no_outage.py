@@ -1,0 +1,124 @@
+"""Troubles that leave Redis usable do not turn the cache off."""
+
+import asyncio
+import socket
+from contextlib import asynccontextmanager, suppress
+
+import hiredis
+import pytest
+from redis.crc import key_slot
+
+from tests.batches.helpers import Rows, cached_rows
+from tests.helpers import (
+    Origin,
+    cached_row,
+    delivered,
+    elsewhere,
+    kinds,
+    outcomes,
+    record,
+    running,
+    until,
+    waited_for,
+)
+
+
+@asynccontextmanager
+async def relay(server, forward):
+    """The URL of a proxy whose requests pass through `forward(client, to_server)`."""
+    tasks = []
+
+    async def replies(source, target):
+        while data := await source.read(65536):
+            target.write(data)
+
+    async def serve(client, to_client):
+        tasks.append(asyncio.current_task())
+        from_server, to_server = await asyncio.open_connection("127.0.0.1", server.port)
+        back = asyncio.ensure_future(replies(from_server, to_client))
+        with suppress(OSError, asyncio.CancelledError):
+            await forward(client, to_server)
+        back.cancel()
+        for writer in (to_server, to_client):
+            writer.transport.abort()
+
+    listener = socket.socket()
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32768)  # So that it hides little.
+    listener.bind(("127.0.0.1", 0))
+    async with await asyncio.start_server(serve, sock=listener):
+        yield f"redis://127.0.0.1:{listener.getsockname()[1]}/0"
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks)
+
+
+async def slowly(client, to_server):
+    while data := await client.read(32768):
+        await asyncio.sleep(len(data) / 2e6)
+        to_server.write(data)
+
+
+async def as_shards_would(client, to_server):
+    """One endpoint with shards behind it refuses a script whose keys lie in several slots."""
+    parser = hiredis.Reader()
+    while data := await client.read(65536):
+        parser.feed(data)
+        while words := parser.gets():
+            keys = words[3 : 3 + int(words[2])] if words[0].startswith(b"EVAL") else ()
+            if len({key_slot(key) for key in keys}) > 1:
+                words = ["EVAL", "return redis.error_reply('CROSSSLOT Keys in request')", 0]
+            to_server.write(hiredis.pack_command(tuple(words)))
+
+
+async def test_a_slow_upload_outlasts_the_timeout_and_the_lease(redis_server, make_cache):
+    async with relay(redis_server, slowly) as url:
+        cache, origin = make_cache(url, redis_timeout=0.4, load_lease=0.6), Origin()
+        origin.version, events = "x" * 2_500_000, record(cache)
+        for _ in range(2):
+            await cache.get_or_load("loaded", origin.query, ttl=60)
+        writes = cache.set("set", origin.version, ttl=60), cache.incr("behind it", ttl=60)
+        assert await outcomes(writes) == [True, 1]
+        assert (origin.loads, kinds(events, "redis_")) == (1, [])
+
+
+async def test_an_endpoint_with_shards_behind_it_gets_a_script_for_each_key(
+    redis_server, make_cache
+):
+    async with relay(redis_server, as_shards_would) as url:
+        rows = cached_rows(cache := make_cache(url), origin := Rows())
+        assert await rows(range(20)) == await rows(range(20))
+        assert await cache.set_many({"a": 1, "b": 2}, ttl=60)
+        assert await cache.invalidate("a", "row:1", "row:2")
+        assert await cache.get_many(["a", "b"]) == {"b": 2}
+        await rows(range(20))
+        assert origin.asked == [list(range(20)), [1, 2]]
+
+
+@pytest.fixture
+async def at_maxclients(own_server, make_cache):
+    cache, admin = make_cache(own_server.url, load_lease=60), own_server.client()
+    await cache.set_many({"kept": 1, "gone": 1}, ttl=60)
+    admin.config_set("maxclients", admin.info("clients")["connected_clients"])
+    events = record(cache)
+    yield cache
+    assert kinds(events, "redis_") == []
+
+
+async def test_at_maxclients_a_queued_invalidation_borrows_a_connection(at_maxclients):
+    at_maxclients.invalidate_soon("gone")
+    await delivered(at_maxclients)
+    assert await at_maxclients.get_many(["kept", "gone"]) == {"kept": 1}
+
+
+async def test_at_maxclients_only_the_loop_that_is_refused_does_without(at_maxclients):
+    assert await elsewhere(cached_row(at_maxclients, Origin())()) == 1
+    assert await at_maxclients.get("kept") == 1
+
+
+async def test_at_maxclients_a_waiter_that_cannot_subscribe_looks_for_itself(at_maxclients):
+    cache, origin = at_maxclients, Origin()
+    holder, gate = await running(origin, cache.get_or_load("k", origin.query, ttl=60, tags=["t"]))
+    waiter = asyncio.ensure_future(cache.get_or_load("k", origin.query, ttl=60))
+    await until(lambda: waited_for(cache))
+    gate.set()
+    assert (await outcomes([holder, waiter]), origin.loads) == ([1, 1], 1)

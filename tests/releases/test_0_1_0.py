@@ -1,0 +1,119 @@
+"""A worker of release 0.1.0, taken from the repository's history, shares a Redis with this one."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from asynccache import LocalTier, LockTimeout
+from tests.helpers import copied, sleeping, soon, subscribed, until
+from tests.releases import worker
+
+RELEASE = "03dbf02"
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def package(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    archive = subprocess.run(
+        ["git", "archive", RELEASE, "asynccache"], cwd=ROOT, capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip(f"this checkout's history lacks {RELEASE}")
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+    return folder
+
+
+@pytest.fixture(params=["redis_server", "cluster"])
+def url(request):
+    return request.getfixturevalue(request.param).url
+
+
+@pytest.fixture
+def old(package, url, namespace):
+    """Evaluates an expression in the old worker, and gives the `repr` of its result."""
+    command = [sys.executable, "-P", worker.__file__, url, namespace]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(package)}, **pipes) as child:
+
+        def ask(expression):
+            print(expression, file=child.stdin, flush=True)
+            return child.stdout.readline().strip()
+
+        assert str(package) in ask("__import__('asynccache').__file__")
+        yield ask
+
+
+async def test_each_reads_and_invalidates_what_the_other_stored(old, cache):
+    price, state = worker.functions(cache)
+    state["version"] = 2
+    ways = "price.invalidate({})", "price.invalidate_all()", "cache.invalidate_tags('prices')"
+    for id, way in enumerate([*ways, "cache.clear()"]):
+        assert (old(f"price({id})"), await price(id)) == ("Decimal('1')", 1)
+        assert await eval(way.format(id))
+        assert (await price(id), old(f"price({id})")) == (2, "Decimal('2')")
+        assert old(way.format(id)) == "True"
+        assert await cache.get(f"price:{id}", type=worker.Decimal) is None
+
+
+async def test_each_waits_for_the_others_load_and_beats_it_with_an_invalidation(old, make_cache):
+    price, state = worker.functions(cache := make_cache(load_lease=60))
+    old("state['gate'].clear() or state.update(task=asyncio.ensure_future(price(1)))")
+    await until(lambda: old("state['loads']") == "1")
+    waiter = asyncio.ensure_future(price(1))
+    await sleeping(cache)
+    old("state['gate'].set()")
+    assert (await soon(waiter), state["loads"]) == (1, 0)
+
+    state["gate"].clear()
+    holder = asyncio.ensure_future(price(2))
+    await until(lambda: state["loads"])
+    old("state.update(version=2, task=asyncio.ensure_future(price(2)))")
+    assert old("cache.invalidate('price:2')") == "True"
+    assert old("asyncio.wait_for(state['task'], 10)") == "Decimal('2')"
+    state["gate"].set()
+    assert [await holder, await price(2)] == [1, 2]
+
+
+async def test_counters_and_marks_are_exact_across_both(old, cache):
+    assert old("cache.incr('old', 5, ttl=60)") == "5"
+    assert await cache.incr("new", 5, ttl=60) == 5
+    for key in ("old", "new"):
+        assert await cache.incr(key, ttl=60) == 6
+        assert old(f"cache.incr('{key}', ttl=60)") == "7"
+        assert old(f"cache.compare_and_set('{key}', 7, 8, ttl=60)") == "True"
+        assert await cache.incr(key, ttl=60) == 9
+    assert (old("cache.add('a', 1, ttl=60)"), await cache.add("a", 1, ttl=60)) == ("True", False)
+    assert (await cache.add("b", 1, ttl=60), old("cache.add('b', 1, ttl=60)")) == (True, "False")
+
+
+async def test_the_old_worker_reads_and_invalidates_durable_values_and_copies(old, make_cache):
+    cache = make_cache(local=LocalTier(max_staleness=60))
+    await subscribed(cache)
+
+    async def gone():
+        return await cache.get("k") is None
+
+    for way in ("invalidate('k')", "invalidate_tags('t')", "clear()"):
+        await cache.set("k", 1, ttl=60, tags=["t"], durable=True)
+        assert (await copied(cache, lambda: cache.get("k")), old("cache.get('k')")) == (1, "1")
+        old(f"cache.{way}")
+        await until(gone)
+
+
+async def test_locks_limiters_and_filters_are_shared(old, cache):
+    old("state.update(lock=cache.lock('job'))")
+    old("state['lock'].acquire()")
+    with pytest.raises(LockTimeout):
+        await cache.lock("job", wait=0).acquire()
+    old("state['lock'].release()")
+    async with cache.lock("job", wait=5):
+        assert old("state['lock'].locked()") == "True"
+    old("cache.rate_limiter('api', rate=2, per=600).hit('ann', 2)")
+    assert not await cache.rate_limiter("api", rate=2, per=600).hit("ann")
+    old("cache.bloom('ids', capacity=100).rebuild([1])")
+    assert await cache.bloom("ids", capacity=100).might_contain_many([1, 2]) == [True, False]
