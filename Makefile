@@ -22,7 +22,7 @@ lint: $(ENV)
 
 # These two are not echoed, since ARGS may hold a URL with a password.
 storm: $(if $(findstring --redis-url,$(ARGS)),$(ENV),redis)
-	@$(BIN)/python -m benchmarks storm hits $(ARGS)
+	@$(BIN)/python -m benchmarks storm trouble hits $(ARGS)
 
 bench: redis
 	@$(BIN)/python -m benchmarks $(ARGS)

@@ -10,8 +10,8 @@ from benchmarks.harness.workers import WorkerFailed
 from tests.support.servers import NoRedis
 
 USUAL = (
-    *("storm", "hits", "surge", "paths", "penetration", "expiry", "outage"),
-    *("locks", "scripts", "batches", "staleness", "capture"),
+    *("storm", "trouble", "hits", "surge", "paths", "overhead", "penetration", "expiry"),
+    *("outage", "locks", "scripts", "batches", "staleness", "capture"),
 )
 BENCHMARKS = (*USUAL, "compare")
 """Each is a module with a `run`. Workers import this one too, so it imports none of them."""

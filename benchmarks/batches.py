@@ -19,7 +19,9 @@ from benchmarks.harness.workers import Worker, Workers
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-GATHER, BATCH = "gather over cached", "cached_many"
+GATHER, BATCH, HUGE = "gather over cached", "cached_many", "cached_many, ten times the ids"
+MOST_GROWTH = 12
+MAX_STALL_MS = 100
 STATES = ("cold", "warm")
 
 
@@ -51,8 +53,8 @@ class BatchWorker(Worker):
             return dict(zip(ids, await asyncio.gather(*map(one, ids)), strict=True))
 
         many = cache.cached_many(LONG_TTL, over="ids", key="product:{ids}", tags=["products"])
-        call = many(query) if way == BATCH else gather
-        table = {id: record(id) for id in range(-1, self.options.keys)}
+        call = gather if way == GATHER else many(query)
+        table = {id: record(id) for id in range(-1, self.options.keys * (10 if way == HUGE else 1))}
         await call([-1])
         del table[-1]
         return {state: await self._time(call, table, lambda: one(-1)) for state in STATES}
@@ -101,7 +103,7 @@ def run(options: Options) -> Report:
             site.clean()
             return results
 
-        measured = interleave((GATHER, BATCH), measure, rounds=count, seed=options.seed)
+        measured = interleave((GATHER, BATCH, HUGE), measure, rounds=count, seed=options.seed)
 
     rounds = {
         f"{way}, {state}": [results[state] for results in measured[way]]
@@ -109,7 +111,10 @@ def run(options: Options) -> Report:
         for state in STATES
     }
     table = {row: _summary(results) for row, results in rounds.items()}
-    queries = {tuple(results[state].queries for state in STATES) for results in measured[BATCH]}
+    batches = measured[BATCH] + measured[HUGE]
+    queries = {tuple(results[state].queries for state in STATES) for results in batches}
+    growth = table[f"{HUGE}, cold"]["ms"] / table[f"{BATCH}, cold"]["ms"]
+    stall = table[f"{HUGE}, cold"]["longest stall ms"]
     return Report(
         title=title,
         redis=site.description,
@@ -126,6 +131,16 @@ def run(options: Options) -> Report:
                 "; ".join(f"{cold} and {warm}" for cold, warm in sorted(queries)),
                 queries == {(1, 0)},
                 required=True,
+            ),
+            Target(
+                f"ten times the missing ids take at most {MOST_GROWTH} times as long",
+                f"{growth:.1f}",
+                growth <= MOST_GROWTH,
+            ),
+            Target(
+                f"they stall the loop for at most {MAX_STALL_MS} ms",
+                f"{stall:.0f} ms",
+                stall <= MAX_STALL_MS,
             ),
             *scripts.targets(),
         ],

@@ -99,19 +99,20 @@ async def look_up(
 ) -> tuple[Answers, dict[bytes, Found]]:
     """The fresh values, from local copies or the store, and the entries that are of no use."""
     answers: Answers = {}
-    if local := driver.local:
-        async for group in in_turns(entries.items()):
-            for name, tags in group:
-                if (value := local.serve(name, tags, serializer, adopt)) is not ABSENT:
-                    answers[name] = value
-        meter.count("local_hit", len(answers))
-        entries = _without(entries, answers)
-    found = await driver.reader.read(entries, serializer, adopt)
-    hits = {name: it[0] for name, it in zip(entries, found, strict=True) if type(it) is Fresh}
-    meter.count("hit", len(hits))
-    rest = zip(entries, found, strict=True) if len(hits) < len(found) else ()
-    hits |= answers
-    return hits, {name: it for name, it in rest if it.raw and name not in hits}
+    old: dict[bytes, Found] = {}
+    async for names in in_turns(entries):
+        if local := driver.local:
+            copies = {it: local.serve(it, entries[it], serializer, adopt) for it in names}
+            names = [name for name in names if copies[name] is ABSENT]
+            answers |= {name: value for name, value in copies.items() if value is not ABSENT}
+            meter.count("local_hit", len(copies) - len(names))
+        found = await driver.reader.read(entries, serializer, adopt, names)
+        hits = {name: it[0] for name, it in zip(names, found, strict=True) if type(it) is Fresh}
+        meter.count("hit", len(hits))
+        if len(hits) < len(names):
+            old |= {n: it for n, it in zip(names, found, strict=True) if it.raw and n not in hits}
+        answers |= hits
+    return answers, old
 
 
 async def _fetch_rest(

@@ -6,7 +6,7 @@ It runs in tasks of its own, so no caller can cancel it half way.
 import asyncio
 import math
 import random
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -31,7 +31,7 @@ from asynccache._support.batcher import Batcher
 from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheError, CacheUnavailable, Unserializable, describe
 from asynccache._support.events import Unstored, log
-from asynccache._support.tasks import Tasks, in_groups
+from asynccache._support.tasks import Tasks, in_groups, in_turns
 from asynccache._support.timers import Ticker
 
 _TICK = 0.02
@@ -114,12 +114,15 @@ class Leases:
         elif rows:
             self._releases.add(rows, len(rows))
 
-    def lease_for(self, entries: Collection[Any]) -> float:
-        return max(self._length, len(entries) * _LEASE_PER_ENTRY)
+    def lease_for(self, entries: int) -> float:
+        return max(self._length, entries * _LEASE_PER_ENTRY)
 
     def abandon(self) -> None:
         """The loop will not run again, so the background thread has to release the leases."""
         self._abandoned = True
+
+    def _lease_of(self, loads: list[Load]) -> float:
+        return self.lease_for(sum(len(load.entries) for load in loads))
 
     def _tick(self) -> bool:
         if self._limiter.queued:
@@ -128,33 +131,13 @@ class Leases:
         self.table.tick()
         return bool(self.table.loads)
 
-    def _send(
-        self, operation: Callable[[float, Sequence[Any]], Awaitable[list[Any]]], rows: list[Any]
-    ) -> Awaitable[list[Any]]:
-        return in_groups(partial(operation, self.lease_for(rows)), rows)
-
     # Claiming
 
     async def _claim(self, loads: list[Load]) -> None:
-        rows: list[Claim] = []
-        for load in loads:
-            owner, token, mode = load.owner, load.token, load.history.mode
-            if mode == ClaimMode.OVERTAKE:
-                token = load.holders
-                self._store.listen()
-            mode = ClaimMode.FORCE if owner.forced else mode or b""
-            heads, stale = owner.heads, owner.stale
-            for name, tags in load.entries.items():
-                request = ClaimMode.REFRESH if name in stale else mode
-                rows.append(
-                    (
-                        name,
-                        tags,
-                        token,
-                        request + heads[name] if request and name in heads else request,
-                    )
-                )
-        outcomes = await self._send(self._claim_some, rows)
+        length = self._lease_of(loads)
+        outcomes: list[Any] = []
+        async for rows in in_turns(self._claims_of(loads)):
+            outcomes += await in_groups(partial(self._claim_some, length), rows)
 
         kinds, left, now = {*map(type, outcomes)}, iter(outcomes), monotonic()
         if Granted in kinds:
@@ -169,6 +152,20 @@ class Leases:
             else:
                 self.release(load, [name for name, it in by_name.items() if _is_in_doubt(it)])
                 self.table.claimed(load, by_name, now)
+
+    def _claims_of(self, loads: list[Load]) -> Iterator[Claim]:
+        for load in loads:
+            owner, token, mode = load.owner, load.token, load.history.mode
+            if mode == ClaimMode.OVERTAKE:
+                token = load.holders
+                self._store.listen()
+            mode = ClaimMode.FORCE if owner.forced else mode or b""
+            heads, stale = owner.heads, owner.stale
+            for name, tags in load.entries.items():
+                request = ClaimMode.REFRESH if name in stale else mode
+                if request and name in heads:
+                    request += heads[name]
+                yield name, tags, token, request
 
     async def _claim_some(self, length: float, rows: Sequence[Claim]) -> list[Any]:
         """No lease is asked for where the mode is empty, or an invalidation is pending."""
@@ -191,43 +188,43 @@ class Leases:
             self.table.claimed(load, dict.fromkeys(load.entries, _UNSENT), monotonic())
 
     async def _renew(self, loads: list[Load]) -> None:
-        held = [list(load.leases.items()) for load in loads]
-        rows = [
-            (name, load.entries[name], load.token, lease.versions)
-            for load, leases in zip(loads, held, strict=True)
-            for name, lease in leases
-        ]
-        outcomes = iter(await self._send(self._store.leases.renew, rows))
-        for load, leases in zip(loads, held, strict=True):
-            # After an error the lease may have survived, and the fill checks that.
-            if lost := {
-                name for (name, _), kept in zip(leases, outcomes, strict=False) if not kept
-            }:
-                self.table.lost(load, lost)
+        length = self._lease_of(loads)
+        lost: dict[Load, set[bytes]] = {}
+        leases = ((load, *lease) for load in loads for lease in load.leases.copy().items())
+        async for held in in_turns(leases):
+            rows = [(name, load.entries[name], load.token, it.versions) for load, name, it in held]
+            outcomes = await in_groups(partial(self._store.leases.renew, length), rows)
+            for (load, name, _), kept in zip(held, outcomes, strict=True):
+                if not kept:  # After an error it may have survived, and the fill checks that.
+                    lost.setdefault(load, set()).add(name)
+        for load, names in lost.items():
+            self.table.lost(load, names)
 
     # Storing and releasing
 
     async def _settle(self, loads: list[Load]) -> None:
-        fills, releases, pending = [], [], self._invalidator.pending
-        for load in loads:
-            result, entries, leases, token = load.result, load.entries, load.leases, load.token
-            if pending.names and leases:  # Redis knows nothing of these, and would confirm them.
-                self.release(load, [it for it in pending.blocked(entries) if leases.pop(it, None)])
-            ttls = result.ttls if isinstance(result, Loaded) else {}
-            for name, lease in leases.items():
-                if isinstance(result, Loaded) and name in ttls:
-                    value, forced = result.values[name], load.owner.forced
-                    fills.append((name, entries[name], token, lease[0], value, ttls[name], forced))
+        store, pending = self._store.leases, self._invalidator.pending
+        for load in loads if pending.names else ():  # Redis would confirm what it has not heard of.
+            blocked = pending.blocked(load.entries) if load.leases else ()
+            self.release(load, [name for name in blocked if load.leases.pop(name, None)])
+        fill = partial(store.fill, self._lease_of(loads))
+        unconfirmed, released = {}, False
+        async for held in in_turns((load, name) for load in loads for name in load.leases):
+            fills, releases = [], []
+            for load, name in held:
+                if isinstance(result := load.result, Loaded) and name in result.ttls:
+                    claim = name, load.entries[name], load.token, load.leases[name][0]
+                    fills.append(
+                        (*claim, result.values[name], result.ttls[name], load.owner.forced)
+                    )
                 else:
                     releases.append(_release_of(load, name))
-        outcomes = await self._send(self._store.leases.fill, fills)
-        outcomes += await in_groups(self._store.leases.release, releases)
-        unconfirmed = {
-            (row[0], row[2]): outcome
-            for row, outcome in zip([*fills, *releases], outcomes, strict=True)
-            if outcome is not True
-        }
-        unusual = unconfirmed or releases or self._invalidator.local
+                    released = True
+            outcomes = await in_groups(fill, fills) + await in_groups(store.release, releases)
+            for row, outcome in zip([*fills, *releases], outcomes, strict=True):
+                if outcome is not True:
+                    unconfirmed[row[0], row[2]] = outcome
+        unusual = unconfirmed or released or self._invalidator.local
         for load in loads:
             if unusual or len(load.leases) < len(load.entries) or load.owner.forced:
                 self._account_for(

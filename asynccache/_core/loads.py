@@ -74,7 +74,8 @@ class Actions(Protocol):
     def release(self, load: Load, names: Collection[bytes]) -> None:
         """Give up leases that the load may hold. It has no answer."""
 
-    def lease_for(self, entries: Collection[bytes]) -> float: ...
+    def lease_for(self, entries: int) -> float:
+        """The seconds that the leases of so many entries last."""
 
 
 class LoadTable:
@@ -447,7 +448,7 @@ class LoadTable:
             load.due = min(load.due, waiter.deadline, waiter.joins_until)
 
     def _check_loader(self, load: Load, now: float) -> None:
-        owner, lease = load.owner, self._actions.lease_for(load.entries)
+        owner, lease = load.owner, self._actions.lease_for(len(load.entries))
         load.until = load.until or load.since + lease / 3
         if load.until <= now:
             load.until = now + lease / 3

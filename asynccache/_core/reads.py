@@ -74,11 +74,15 @@ class Reader:
         self._trust_replicas = trust_replicas
 
     async def read(
-        self, entries: Mapping[bytes, Tags], serializer: Serializer | None, adopt: bool = False
+        self,
+        entries: Mapping[bytes, Tags],
+        serializer: Serializer | None,
+        adopt: bool = False,
+        names: Sequence[bytes] | None = None,
     ) -> list[Found]:
-        """What the store holds for each entry, read after this call began."""
+        """What the store holds for each entry, or those in `names`, read after this call began."""
         read_some = partial(self._read_some, entries, serializer, adopt)
-        return await in_groups(read_some, list(entries), _KEYS_AT_ONCE)
+        return await in_groups(read_some, list(entries) if names is None else names, _KEYS_AT_ONCE)
 
     async def _read_some(
         self,

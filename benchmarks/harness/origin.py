@@ -1,8 +1,9 @@
-"""A stand-in for the database. It logs every query and never slows down under load."""
+"""A stand-in for the database. It logs every query, and load does not make one slower."""
 
 import asyncio
 import time
 from array import array
+from contextlib import nullcontext
 from typing import Any
 
 import orjson
@@ -30,8 +31,12 @@ def record(id: int, version: int = NEW) -> Record:
 
 
 class Origin:
-    def __init__(self, latency: float) -> None:
+    def __init__(self, latency: float, connections: int | None = None) -> None:
+        """With `connections`, queries wait their turn for one."""
         self.latency = latency
+        self.hangs_once = False
+        """Set this, and the next query never ends."""
+        self._pool = asyncio.Semaphore(connections) if connections else nullcontext()
         self.version = NEW
         self.running = 0
         self.queries = array("d")
@@ -44,11 +49,13 @@ class Origin:
         self.queries = array("d")
 
     async def query(self, id: int) -> Record:
-        self.queries.append(time.monotonic())
-        self.running += 1
-        try:
-            await asyncio.sleep(self.latency)
-            await self.answering.wait()
-        finally:
-            self.running -= 1
+        async with self._pool:
+            self.queries.append(time.monotonic())
+            self.running += 1
+            hangs, self.hangs_once = self.hangs_once, False
+            try:
+                await (asyncio.Future() if hangs else asyncio.sleep(self.latency))
+                await self.answering.wait()
+            finally:
+                self.running -= 1
         return record(id, self.version)

@@ -18,7 +18,8 @@ _UNLOCK = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[
 class Textbook:
     """Callers queue for `POOL_SIZE` connections, redis-py's default, and never time out."""
 
-    def __init__(self, address: Address, origin: Origin) -> None:
+    def __init__(self, address: Address, origin: Origin, lock_seconds: int = 60) -> None:
+        self._lock_seconds = lock_seconds
         self._prefix = f"{address.namespace}:textbook:"
         self._origin = origin
         # A semaphore in front of the plain pool, which would raise when it runs out.
@@ -62,7 +63,7 @@ class Textbook:
         while (value := await self.get(id)) is None:
             token = secrets.token_hex(8)
             async with self._slots:
-                won = await self._client.set(lock, token, nx=True, ex=60)
+                won = await self._client.set(lock, token, nx=True, ex=self._lock_seconds)
             if won:
                 try:
                     return await self.cache_aside(id)

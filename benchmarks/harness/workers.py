@@ -82,6 +82,10 @@ class Workers(Generic[W]):
             process.kill()
             process.join()
 
+    def kill(self) -> None:
+        for process in self._processes:
+            process.kill()
+
     def start(
         self, method: Callable[Concatenate[W, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
     ) -> Callable[[], list[T]]:
