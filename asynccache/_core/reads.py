@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
+from zlib import crc32
 
 from asynccache._core.local import LocalCache, ReadVersion
 from asynccache._core.pending import Pending
@@ -13,7 +14,7 @@ from asynccache._store.versions import identities, is_trusted
 from asynccache._support.errors import CacheUnavailable
 from asynccache._support.tasks import in_groups
 from asynccache._values.codec import ABSENT, Serializer
-from asynccache._values.entry import Packed, open_stamped, parse
+from asynccache._values.entry import CHECKED_FROM, Packed, deadline_and_checksum, parse, shape_of
 
 
 class Fresh(NamedTuple):
@@ -128,14 +129,20 @@ class Reader:
         """
         if not (raw := reply.values[name]):
             return _ABSENT
-        if reply.tags is not tags:
-            reply.tags, reply.stamp = tags, tags.label
-            for tag in tags.names:
-                reply.stamp += reply.values[tag] or b""
-            if not is_trusted(reply.values[EVERYTHING] or b"", reply, self._trust_replicas):
-                reply.stamp = None
-        if opened := open_stamped(raw, reply.stamp):
-            fresh_until, encoding, fingerprint, payload = opened
+        shape = reply.shape
+        if not (reply.tags is tags and shape and raw.startswith(shape[0], CHECKED_FROM)):
+            stamp: bytes | None = None
+            if is_trusted(reply.values[EVERYTHING] or b"", reply, self._trust_replicas):
+                stamp = tags.label
+                for tag in tags.names:
+                    stamp += reply.values[tag] or b""
+            reply.tags, reply.shape = tags, (shape := shape_of(raw, stamp))
+        if shape:
+            _, partial_checksum, start, encoding, fingerprint = shape
+            fresh_until, checksum = deadline_and_checksum(raw)
+            if crc32(payload := raw[start:], partial_checksum) != checksum:
+                return Missing("damaged", raw)
+            fresh_until /= 1000
         elif not (entry := parse(raw)):
             return Missing("damaged", raw)
         elif not (carried := Tags.from_label(entry.label)).covers(tags):

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 from asynccache._keys.names import Tags, Values
 from asynccache._redis.server import Server
 from asynccache._support.errors import CacheError
+from asynccache._values.entry import Shape
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -55,7 +56,7 @@ class Call:
 class Reply:
     """What one `MGET` found, and the state of the server that answered it."""
 
-    __slots__ = ("epoch", "now", "promoted", "stamp", "tags", "values")
+    __slots__ = ("epoch", "now", "promoted", "shape", "tags", "values")
 
     def __init__(self, values: Values, now: float, epoch: bytes, promoted: bool) -> None:
         self.values = values
@@ -63,8 +64,8 @@ class Reply:
         self.epoch = epoch
         self.promoted = promoted
         self.tags: Tags | None = None
-        self.stamp: bytes | None = None
-        """The stamp of a valid entry with `tags`. Readers note it here, as most have the same."""
+        self.shape: Shape | None = None
+        """Of the last valid entry, which had `tags`. Readers note it here, as most are alike."""
 
 
 @dataclass(slots=True)

@@ -22,7 +22,7 @@ _VERSION = 1
 _HEAD = struct.Struct(">dIBB8sII")
 _unpack_head = _HEAD.unpack_from
 _CHECKED_HEAD = struct.Struct(">BB8sII")
-_CHECKED_FROM = _HEAD.size - _CHECKED_HEAD.size
+CHECKED_FROM = _HEAD.size - _CHECKED_HEAD.size
 
 HEAD_SIZE = _HEAD.size
 """Two stored values that agree on this many bytes are taken for the same one."""
@@ -73,7 +73,7 @@ def parse(raw: bytes) -> Entry | None:
     if len(raw) < HEAD_SIZE:
         return None
     until, checksum, version, encoding, fingerprint, label, stamp = _unpack_head(raw)
-    if version != _VERSION or crc32(raw[_CHECKED_FROM:]) != checksum:
+    if version != _VERSION or crc32(raw[CHECKED_FROM:]) != checksum:
         return None
     label += HEAD_SIZE
     stamp += HEAD_SIZE
@@ -87,14 +87,19 @@ def value_in(raw: bytes) -> Packed:
     return Packed(encoding, fingerprint, raw[HEAD_SIZE + size :])
 
 
-def open_stamped(raw: bytes, stamp: bytes | None) -> tuple[float, int, bytes, bytes] | None:
-    """The deadline, encoding, fingerprint and payload of a sound entry that has this stamp.
+Shape = tuple[bytes, int, int, int, bytes]
+"""What entries with one stamp and one type have in common: the bytes from `CHECKED_FROM` to the
+payload, the CRC of those, where the payload starts, the encoding and the fingerprint."""
 
-    It is `parse` for a hit, without the named tuples that would double its cost.
-    """
+deadline_and_checksum = struct.Struct(">dI").unpack_from
+
+
+def shape_of(raw: bytes, stamp: bytes | None) -> Shape | None:
+    """None unless the entry has this stamp."""
     if stamp is None or not raw.startswith(stamp, HEAD_SIZE):
         return None
-    until, checksum, version, encoding, fingerprint, _, size = _unpack_head(raw)
-    if size != len(stamp) or version != _VERSION or crc32(raw[_CHECKED_FROM:]) != checksum:
+    _, _, version, encoding, fingerprint, _, size = _unpack_head(raw)
+    if size != len(stamp) or version != _VERSION:
         return None
-    return until / 1000, encoding, fingerprint, raw[HEAD_SIZE + size :]
+    prefix = raw[CHECKED_FROM : HEAD_SIZE + size]
+    return prefix, crc32(prefix), HEAD_SIZE + size, encoding, fingerprint
