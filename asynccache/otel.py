@@ -29,7 +29,7 @@ _COUNTERS = {
     "stale_hits": "Expired values that were served",
     "coalesced": "Misses that joined another caller's load",
     "refused": "Misses that `exists` answered",
-    "shed": "Misses that were turned away to shield the origin",
+    "shed": "Misses that were turned away by the cap on loads",
 }
 _GAUGES = {
     "queued_invalidations": "Invalidations that Redis has yet to confirm",

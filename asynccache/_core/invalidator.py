@@ -107,7 +107,7 @@ class Invalidator:
             self.drop_copies([name])
 
     def on_subscription(self, up: bool) -> None:
-        if up:  # Not when it is lost: in an outage, the copies are what shields the origin.
+        if up:  # Not when it is lost: in an outage, the copies are what protects the origin.
             self.drop_copies([EVERYTHING])
 
     # From any thread

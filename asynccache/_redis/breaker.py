@@ -6,6 +6,7 @@ from enum import Enum
 from typing import Protocol
 
 from asynccache._redis.faults import Full, Refused
+from asynccache._redis.server import Server
 from asynccache._support.errors import CacheError, CacheUnavailable
 
 SOLE = ""
@@ -51,13 +52,13 @@ class Breaker:
         """A wrong password also closes the breaker, so that calls raise instead of hiding it."""
         self._move(error if isinstance(error, CacheUnavailable) else None, upwards=True)
 
-    def met(self, epoch: bytes, promoted: bool) -> None:
+    def met(self, server: Server) -> None:
         """A connection has learned which server it talks to."""
-        known, self.epoch = self.epoch, epoch
-        if known not in (None, epoch):
+        known, self.epoch = self.epoch, server.epoch
+        if known not in (None, server.epoch):
             self.changes += 1
-            self._breakers.watcher.on_new_primary(promoted)
-        elif known is None and self.down:
+            self._breakers.watcher.on_new_primary(server.promoted)
+        elif self.down and (known is None or not server.run_id):  # It may be a new one.
             self._breakers.watcher.on_new_primary(promoted=False)
 
     def deposed(self) -> None:

@@ -256,7 +256,7 @@ class Pipeline:
             error = CacheUnavailable(f"Redis at {self.address} is a read-only replica")
             return None if self._clustered else error
         if self._breaker and not self._is_outdated():
-            self._breaker.met(server.epoch, server.promoted)
+            self._breaker.met(server)
             self._changes = self._breaker.changes
             if not server.run_id and self._greeting and self.connections == 1:
                 log.warning(

@@ -63,7 +63,7 @@ class Shard:
             self.breaker.probed(error)
         else:  # A redirection counts too: the node is alive, and calls will follow it.
             if not (server := self.aside.server).is_replica:
-                self.breaker.met(server.epoch, server.promoted)
+                self.breaker.met(server)
             self.breaker.probed(None)
 
 

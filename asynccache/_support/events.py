@@ -53,7 +53,7 @@ class Stats:
     refused: int = 0
     """Misses that `exists` answered."""
     shed: int = 0
-    """Misses that got `fallback` or `Overloaded` because the origin was shielded."""
+    """Misses that got `fallback` or `Overloaded` because of the cap on loads."""
     loads: int = 0
     """Runs of the loader."""
     load_errors: int = 0

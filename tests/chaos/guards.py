@@ -89,7 +89,7 @@ GUARDS = {
     ),
     "outage-cap": Guard(
         "_core/limiter.py", "min(self._max_loads, cap)", "self._max_loads",
-        "shield", ("cut-off",), 2,
+        "over-cap", ("cut-off",), 2,
     ),
     "probe": Guard(
         "_core/background.py", "await store.probe()", "pass", "recovery", ("restart",), 1

@@ -22,9 +22,9 @@ from tests.support.topologies import (
 )
 
 _DETECTION_MS = 1000
-_SHIELDED = Harm.OUTAGE | Harm.ENTRIES
+_COLD_OUTAGE = Harm.OUTAGE | Harm.ENTRIES
 """Replicas had confirmed the locks, so those survive."""
-_EVERYTHING = _SHIELDED | Harm.LOCKS
+_EVERYTHING = _COLD_OUTAGE | Harm.LOCKS
 
 
 class Single:
@@ -35,7 +35,7 @@ class Single:
         "freeze-server": Harm.OUTAGE,
         "evict": _EVERYTHING,
         "fill-memory": Harm.OUTAGE,
-        "read-only": _SHIELDED,
+        "read-only": _COLD_OUTAGE,
     }
 
     def __init__(self, stack: ExitStack) -> None:
@@ -94,10 +94,10 @@ class Single:
 
 class _Replicated(Single):
     HARM: ClassVar = {
-        "crash": _SHIELDED,
+        "crash": _COLD_OUTAGE,
         "depose": _EVERYTHING,
-        "promote-laggard": _SHIELDED,
-        "freeze-primary": _SHIELDED,
+        "promote-laggard": _COLD_OUTAGE,
+        "freeze-primary": _COLD_OUTAGE,
         "restart-replica": Harm.OUTAGE,
     } | {name: harm for name, harm in Single.HARM.items() if name != "read-only"}
 
@@ -178,7 +178,7 @@ class Sentinel(_Replicated):
 
 
 class Cluster(_Replicated):
-    HARM: ClassVar = {"reshard": Harm.ENTRIES, "switch-over": _SHIELDED} | _Replicated.HARM
+    HARM: ClassVar = {"reshard": Harm.ENTRIES, "switch-over": _COLD_OUTAGE} | _Replicated.HARM
 
     def __init__(self, stack: ExitStack) -> None:
         # A replica that has never been sent anything does not stand for election.

@@ -179,7 +179,7 @@ def test_a_call_hangs_only_in_time_that_its_process_ran():
 def test_loads_are_capped_in_an_outage():
     loads = [load(10 + key / 1000, key=key) for key in range(OUTAGE_LOADS + 1)]
     outage = state(Kind.OUTAGE, A, 9, 11)
-    assert broken(*loads, outage) == ["shield"]
+    assert broken(*loads, outage) == ["over-cap"]
     assert not broken(*loads[1:], outage)
     assert not broken(*loads)
     assert not broken(*(load(10, key=key) for key in range(50)), outage), "one batch is one load"

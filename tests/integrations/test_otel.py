@@ -236,3 +236,9 @@ async def test_a_batch_load_is_one_span(otel, cache):
     await numbers([1, 2, 3])
     query, load = otel.spans()
     assert query.parent.span_id == load.context.span_id and load.name.endswith("numbers")
+
+
+async def test_results_that_are_not_stored_are_counted_by_reason(otel, make_cache):
+    cache = otel.watch(make_cache(max_value_size=10))
+    await cache.get_or_load("k", lambda: asyncio.sleep(0, "x" * 20), ttl=60, name="big")
+    assert otel.value("unstored", function="big", reason="too_large") == 1

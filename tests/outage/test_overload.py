@@ -248,3 +248,17 @@ async def test_a_warm_up_sheds_nothing_and_ends(own_server, make_cache, origin, 
     cache._lifetime.limiter._clock = lambda: math.inf
     await until(lambda: counts(cache) == (100, 0))
     assert await finish(origin, calls, 100) == [1] * 100
+
+
+async def test_a_server_that_does_not_say_who_it_is_gets_a_warm_up(own_server, make_cache, origin):
+    own_server.restart()
+    own_server.client().execute_command("ACL", "SETUSER", "default", "-info")
+    cache = make_cache(outage_loads=2, redis_timeout=0.2)
+    await cache.get("connect")
+    own_server.freeze()
+    await cache.get("learns that Redis is down")
+    own_server.thaw()
+    await state(cache, "up")
+    origin.hold(10)
+    calls = await line_up(cache, map(named(cache, origin), range(10)), 2, 8)
+    assert await finish(origin, calls, 10) == [1] * 10

@@ -1,4 +1,4 @@
-"""Promise 6: calls answer, the origin is shielded, and service recovers."""
+"""Promise 6: calls answer, the cap holds, and service recovers."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _CALLS = (Kind.READ, Kind.INVALIDATE, Kind.SET, Kind.INVALIDATE_TAG, Kind.CLEAR,
 
 def check(facts: Facts) -> Iterator[Violation]:
     yield from _hung(facts)
-    yield from _unshielded(facts)
+    yield from _over_the_cap(facts)
     yield from _unrecovered(facts)
 
 
@@ -26,7 +26,7 @@ def _hung(facts: Facts) -> Iterator[Violation]:
                 yield Violation("hung", call.end, f"a call took {took:.1f} s", (call,))
 
 
-def _unshielded(facts: Facts) -> Iterator[Violation]:
+def _over_the_cap(facts: Facts) -> Iterator[Violation]:
     """A batch is one load, and a page lends its place to the load that it waits for."""
     runs = defaultdict(dict)
     for load in facts.of[Kind.LOAD]:
@@ -43,7 +43,7 @@ def _unshielded(facts: Facts) -> Iterator[Violation]:
             running.append(load)
             if len(running) == OUTAGE_LOADS + 1:
                 text = f"worker {worker} ran more than {OUTAGE_LOADS} loads at once in an outage"
-                yield Violation("shield", start, text, (running[0], load))
+                yield Violation("over-cap", start, text, (running[0], load))
 
 
 def _unrecovered(facts: Facts) -> Iterator[Violation]:
