@@ -11,7 +11,7 @@ import freezegun
 import pytest
 
 from asynccache import Cache, CacheUnavailable, LoadTimeout, Misconfigured
-from tests.helpers import Origin, cached_row, outcomes, running, soon, until
+from tests.helpers import Origin, cached_row, delivered, outcomes, running, soon, until
 
 PREAMBLE = """
 import asyncio, os, sys, warnings
@@ -237,6 +237,20 @@ async def test_after_configure_a_queued_invalidation_still_hides_its_entry(own_s
     cache.configure(own_server.url, load_timeout=5)
     assert await cache.get("k") is None
     admin.client_unpause()
+
+
+async def test_a_new_password_delivers_what_the_old_one_could_not(own_server, make_cache, caplog):
+    admin = own_server.client()
+    admin.acl_setuser("app", True, passwords="+old", commands=["+@all"], keys=["*"], channels=["*"])
+    cache = make_cache(own_server.url.replace("//", "//app:old@"))
+    await cache.set("session", 1, ttl=60, durable=True)
+    admin.execute_command("ACL", "SETUSER", "app", "resetpass", ">new")
+    with pytest.raises(Misconfigured):
+        await asyncio.to_thread(cache.invalidate_sync, "session")
+    cache.configure(own_server.url.replace("//", "//app:new@"))
+    await delivered(cache)
+    assert await cache.get("session") is None
+    caplog.clear()
 
 
 async def test_configure_lets_a_running_load_finish(make_cache):

@@ -54,7 +54,7 @@ class Engine:
         )
         self.table = table = self._leases.table
         self.site = site = Site(store, tasks, table)
-        self.driver = Driver(cache, settings, store, tasks, reader, table, local, pending, clock)
+        self.driver = Driver(cache, settings, store, tasks, reader, table)
         self.writer = Writer(cache, settings, site, invalidator)
         self.atomics = Atomics(settings, site, reader, self.writer, invalidator)
         self.waiting = Waiting(store, tasks, tokens, invalidator.background.retry)

@@ -20,7 +20,7 @@ from asynccache._redis.breaker import Breakers
 from asynccache._redis.endpoint import Target
 from asynccache._store.memory.backend import MemoryBackend
 from asynccache._store.memory.table import Table
-from asynccache._store.protocols import Backend
+from asynccache._store.protocols import NO_DURABLES, Backend
 from asynccache._store.redis.backend import RedisBackend
 from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheError
@@ -71,6 +71,7 @@ class Lifetime:
         if engine := self.engines.get(loop):
             return engine
         _reap()
+        self.invalidator.background.resume()
         store = self.backend.open(drops=self.local is not None)
         engine = Engine(
             self._observers,
@@ -95,8 +96,7 @@ class Lifetime:
     def succeed(self, earlier: "Lifetime") -> None:
         """Take over from the cache's earlier configuration, if that was for the same entries."""
         if self._place() == earlier._place():
-            self.invalidator.succeed(earlier.invalidator, doubt=0)
-            self.invalidator.adopt_history(earlier.invalidator)
+            self.invalidator.succeed(earlier.invalidator)
 
     async def aclose(self) -> None:
         """Close the running loop's engine, and deliver what is queued or raise."""
@@ -122,7 +122,8 @@ class Lifetime:
         inherited = self.invalidator
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((inherited, self.engines)))
         self._start()
-        self.invalidator.succeed(inherited, doubt=self.settings.redis_timeout)
+        if names := list(inherited.pending.names):  # The parent delivers them too.
+            self.invalidator.queue(names, NO_DURABLES, doubt=self.settings.redis_timeout)
 
     def _place(self) -> object:
         if (target := self._target) is None:

@@ -78,7 +78,7 @@ class Atomics:
             try:
                 total = await self._entries.increment(name, by, prefix, wanted)
             finally:
-                self._changed(name)
+                self._invalidator.changed(self._site, [name])
             if total is not None:
                 return total
 
@@ -101,7 +101,7 @@ class Atomics:
         try:
             return _only(await self._entries.put([row]))
         finally:
-            self._changed(name)
+            self._invalidator.changed(self._site, [name])
 
     async def _stamp(
         self, name: bytes, old: Entry | None, ttl: float
@@ -117,10 +117,6 @@ class Atomics:
         if old and identities(old.versions) != [now[tag] for tag in before.names]:
             return None
         return tags.label, versions
-
-    def _changed(self, name: bytes) -> None:
-        self._invalidator.drop_copies([name])
-        self._site.table.revoke([name])
 
 
 def _only(outcomes: Sequence[T | CacheError]) -> T:

@@ -8,6 +8,7 @@ import asyncio
 import math
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
@@ -15,7 +16,8 @@ from typing import Any, TypeAlias
 from asynccache._redis.breaker import Breakers, Health
 from asynccache._store.protocols import Backend, Store
 from asynccache._support.clock import monotonic
-from asynccache._support.errors import CacheError
+from asynccache._support.errors import CacheError, describe
+from asynccache._support.events import log
 
 Chore: TypeAlias = Callable[[Store], Awaitable[object]]
 
@@ -38,7 +40,7 @@ class Background:
     def __init__(
         self, backend: Backend, breakers: Breakers, deliver: Chore, due_in: Callable[[], float]
     ) -> None:
-        """Each round calls `deliver`. `due_in` says how soon that has work, or is infinite."""
+        """Each round calls `deliver`, which also probes. `due_in` says how soon that has work."""
         self.chores: deque[tuple[Chore, float]] = deque(maxlen=_MAX_CHORES)
         self._backend = backend
         self._breakers = breakers
@@ -59,8 +61,13 @@ class Background:
             self._woken, self._retiring = True, False
             self._state.notify_all()
             if self._thread is None:
-                self._thread = threading.Thread(target=self._main, name="asynccache", daemon=True)
-                self._thread.start()
+                thread = threading.Thread(target=self._main, name="asynccache", daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def resume(self) -> None:
+        """The cache is in use again after `retire`."""
+        self._retiring = False
 
     def retire(self) -> threading.Thread | None:
         """Stop probing, and end as soon as nothing is owed. Returns the thread, to join."""
@@ -70,24 +77,32 @@ class Background:
             return self._thread
 
     def _main(self) -> None:
-        with asyncio.Runner(loop_factory=_Loop) as runner:
-            runner.run(self._work())
+        going, reported = True, False
+        while going:
+            try:
+                with asyncio.Runner(loop_factory=_Loop) as runner:
+                    store = runner.run(self._open())
+                    try:
+                        while going:
+                            runner.run(self._round(store))
+                            going = self._rest()
+                    finally:
+                        runner.run(store.aclose())
+            except Exception as error:  # As when the process is out of file descriptors.
+                if not reported:
+                    log.error("The background thread failed with %s, and retries", describe(error))
+                reported = True
+                time.sleep(RETRY_AFTER)
 
-    async def _work(self) -> None:
-        store = self._backend.open()
-        try:
-            while True:
-                if self._breakers.health is not Health.UP:
-                    await store.probe()
-                await self._deliver(store)
-                if self.chores and not self._breakers.down:
-                    chores = [self.chores.popleft() for _ in range(len(self.chores))]
-                    await asyncio.gather(*(self._do(store, *chore) for chore in chores))
-                if not self._rest():
-                    return
-                await asyncio.sleep(0.001)  # Notices a connection that closed during the rest.
-        finally:
-            await store.aclose()
+    async def _open(self) -> Store:
+        return self._backend.open()
+
+    async def _round(self, store: Store) -> None:
+        await asyncio.sleep(0.001)  # Notices a connection that closed during the rest.
+        await self._deliver(store)
+        if self.chores and not self._breakers.down:
+            chores = [self.chores.popleft() for _ in range(len(self.chores))]
+            await asyncio.gather(*(self._do(store, *chore) for chore in chores))
 
     async def _do(self, store: Store, chore: Chore, until: float) -> None:
         try:
@@ -97,7 +112,7 @@ class Background:
             self.chores.append((chore, until))
 
     def _rest(self) -> bool:
-        """Wait for the next round, if there is to be one. Nothing else runs on this loop."""
+        """Wait for the next round, if there is to be one."""
         breakers = self._breakers
         with self._state:
             due_in, broken = self._due_in(), breakers.health is not Health.UP

@@ -5,12 +5,10 @@ blocks can run them in a plain thread, and hand their I/O to another thread's lo
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from functools import partial
 
 from asynccache._core.loads import LoadTable
-from asynccache._core.local import LocalCache
-from asynccache._core.pending import Pending
 from asynccache._core.reads import Reader
 from asynccache._core.results import Failed, Result
 from asynccache._core.run import run_loader
@@ -30,9 +28,6 @@ class Driver:
         tasks: Tasks,
         reader: Reader,
         table: LoadTable,
-        local: LocalCache | None,
-        pending: Pending,
-        clock: Callable[[], float],
     ) -> None:
         self.cache = cache
         """Tells one `Cache` from another in a `LoadContext`."""
@@ -40,9 +35,9 @@ class Driver:
         self.read_one = store.entries.read
         self.reader = reader
         self.table = table
-        self.local = local
-        self.pending = pending
-        self.clock = clock
+        self.local = reader.local
+        self.pending = reader.pending
+        self.clock = reader.clock
         self._tasks = tasks
         self._loop = tasks.loop
 
@@ -69,10 +64,10 @@ class Driver:
         cancelled = partial(self._cancelled, load)
         self._tasks.spawn(self._run_detached(load), cancelled, load.owner.context)
 
-    def interrupt(self, load: Load) -> None:
-        if load.task:
-            load.expired = True
-            load.task.cancel()
+    def interrupt(self, load: Load, *, expired: bool) -> None:
+        if task := load.task:
+            load.task, load.expired = None, expired
+            task.cancel()
 
     def _cancelled(self, load: Load) -> None:
         error = CacheUnavailable("The load was cancelled, as when the cache or its loop is closed")

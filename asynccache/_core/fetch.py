@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 Answers = dict[bytes, Any]
 
+_STACK_FOR_THE_TABLE = 30
+
 _current = context.current.get
 
 
@@ -159,6 +161,7 @@ def _waiter(driver: Driver, call: Call, began: int, old: Mapping[bytes, Found]) 
     if policy.fallback or (old and _within(driver, old, policy.expiry.stale_if_error)):
         waiter.has_substitute = True
     if within := _current():
+        _descend(_STACK_FOR_THE_TABLE)
         waiter.lender = within.permit_of(driver.cache)
         # Batches that wait inside their loaders can form a cycle, and with recursion one is likely.
         if policy.meter in (batches := within.batches()):
@@ -166,6 +169,12 @@ def _waiter(driver: Driver, call: Call, began: int, old: Mapping[bytes, Found]) 
         elif batches:
             waiter.joins_until = now + driver.settings.load_lease
     return waiter
+
+
+def _descend(frames: int) -> None:
+    """Raise a recursive function's `RecursionError` now, and not half way through a transition."""
+    if frames:
+        _descend(frames - 1)
 
 
 async def _load(

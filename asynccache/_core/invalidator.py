@@ -12,7 +12,7 @@ from typing import NamedTuple
 from asynccache._core.background import RETRY_AFTER, Background
 from asynccache._core.loads import LoadTable
 from asynccache._core.local import LocalCache
-from asynccache._core.pending import Pending, Recent
+from asynccache._core.pending import Pending, Recent, names_in
 from asynccache._keys.names import EVERYTHING, is_implicit
 from asynccache._redis.breaker import Breakers, Health
 from asynccache._redis.faults import Refused
@@ -38,7 +38,11 @@ class Site(NamedTuple):
 
 
 class Invalidator:
-    """Shared by all loops and threads."""
+    """Shared by all loops and threads.
+
+    `durables` says which durable values go too, as in `Delete`. `doubt` is the seconds for which an
+    unanswered write of the same names may still land, so that the delete has to be repeated.
+    """
 
     def __init__(
         self,
@@ -59,6 +63,7 @@ class Invalidator:
         self._deposed_for = backend.deposed_for
         self._recent = Recent()
         self._replays = 0
+        self._successor: Invalidator | None = None
         self._scheduled: list[tuple[float, Sequence[bytes]]] = []
         self._state = threading.Condition()
         self._attempted = 0
@@ -92,14 +97,16 @@ class Invalidator:
             return next(iter(failures.values()), None)
 
         delivery = site.tasks.spawn(deliver(), partial(self.queue, names, durables, doubt))
-        self.drop_copies(names)
-        site.table.revoke(names)
+        self.changed(site, names)
         return delivery
 
     def overwritten(self, site: Site, names: Collection[bytes]) -> None:
         """Note a write that has reached Redis, or may have."""
-        self.drop_copies(names)
+        self.changed(site, names)
         self._recent.add([(name, NO_DURABLES) for name in names])
+
+    def changed(self, site: Site, names: Collection[bytes]) -> None:
+        self.drop_copies(names)
         site.table.revoke(names)
 
     def on_message(self, message: bytes, name: bytes) -> None:
@@ -156,13 +163,11 @@ class Invalidator:
         if rows := self._recent.since(monotonic() - self._deposed_for):
             self._queue(rows)
 
-    def succeed(self, earlier: "Invalidator", doubt: float) -> None:
-        """Read nothing that the invalidator before a fork or `configure` has yet to deliver."""
-        if names := list(earlier.pending.names):
-            self.queue(names, NO_DURABLES, doubt)
-
-    def adopt_history(self, earlier: "Invalidator") -> None:
-        self._recent = earlier._recent
+    def succeed(self, earlier: "Invalidator") -> None:
+        """Share the lists of an earlier configuration, whose password may no longer work."""
+        self.pending, self._recent, earlier._successor = earlier.pending, earlier._recent, self
+        if self.pending.names:
+            self._queue([])
 
     def _queue(self, rows: Sequence[Delete], doubt: float = 0.0) -> int:
         with self._state:
@@ -173,6 +178,8 @@ class Invalidator:
         if (self._failures or self.breakers.down) and self.pending.limit():
             self.drop_copies([EVERYTHING])
         self.background.wake()
+        if self._successor:
+            self._successor._queue(rows, doubt)
         return ticket
 
     def _wait_for(self, ticket: int, names: Sequence[bytes] | None, *, patient: bool) -> None:
@@ -217,7 +224,20 @@ class Invalidator:
 
     async def _deliver(self, store: Store) -> None:
         self.queue_due(self.clock())
-        (owed, ticket), sent_at = self.pending.snapshot(), monotonic()
+        # Whoever asks during the probe is owed another, since this one may be on a dead connection.
+        asked = self.pending.ticket
+        if self.breakers.health is not Health.UP:
+            await store.probe()
+        with self.pending.delivering:
+            failures = await self._delete_pending(store)
+        if (wrong := _misconfigured(failures)) and not _misconfigured(self._failures):
+            log.error("Queued invalidations cannot be delivered: %s", wrong)
+        with self._state:
+            self._attempted, self._failures = asked, failures
+            self._state.notify_all()
+
+    async def _delete_pending(self, store: Store) -> dict[bytes, CacheError]:
+        owed, sent_at = self.pending.snapshot(), monotonic()
         # While a shard is down, repeating a `clear()` would only keep emptying the others.
         failures = {
             name: error
@@ -231,12 +251,13 @@ class Invalidator:
         failures |= await self._delete(store, rows)
         if refused := [row for row in rows if type(failures.get(row[0])) is Refused]:
             failures = await self._borrow_a_connection(refused, failures)
+        for overflow in list(self.pending.overflows) if not failures else ():
+            if failed := await self._delete(store, [(name, None) for name in names_in(overflow)]):
+                failures[EVERYTHING] = next(iter(failed.values()))
+                break
+            self.pending.overflows.remove(overflow)
         self.pending.delivered({n: each for n, each in owed.items() if n not in failures}, sent_at)
-        if (wrong := _misconfigured(failures)) and not _misconfigured(self._failures):
-            log.error("Queued invalidations cannot be delivered: %s", wrong)
-        with self._state:
-            self._attempted, self._failures = ticket, failures
-            self._state.notify_all()
+        return failures
 
     async def _borrow_a_connection(
         self, rows: Sequence[Delete], failures: dict[bytes, CacheError]

@@ -4,7 +4,6 @@ It runs in tasks of its own, so no caller can cancel it half way.
 """
 
 import asyncio
-import math
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
@@ -36,7 +35,8 @@ from asynccache._support.timers import Ticker
 
 _TICK = 0.02
 _CLAIMS_AT_ONCE = 8
-"""Groups. Or in a burst of misses, results would queue behind claims until leases ran out."""
+"""How many claim scripts may be under way. With no limit, the results of a burst of misses would
+queue behind its claims until their leases ran out."""
 _LEASE_PER_ENTRY = 50e-6
 """A huge batch gets longer leases, so that renewing them stays a small part of its work."""
 _FIRST_BACKOFF = 1.0
@@ -204,7 +204,8 @@ class Leases:
 
     async def _settle(self, loads: list[Load]) -> None:
         store, pending = self._store.leases, self._invalidator.pending
-        for load in loads if pending.names else ():  # Redis would confirm what it has not heard of.
+        # Where an invalidation is still queued, Redis would wrongly confirm that none came.
+        for load in loads if pending.names else ():
             blocked = pending.blocked(load.entries) if load.leases else ()
             self.release(load, [name for name in blocked if load.leases.pop(name, None)])
         fill = partial(store.fill, self._lease_of(loads))
@@ -243,7 +244,7 @@ class Leases:
         confirmed = {name for name, outcome in outcomes.items() if outcome is True}
         failed = {name for name, outcome in outcomes.items() if isinstance(outcome, CacheError)}
         self.release(load, failed)
-        if isinstance(result, Failed) and load.owner.stale and load.began != math.inf:
+        if isinstance(result, Failed) and load.owner.stale and load.leases:
             log.warning("Refreshing %s failed: %s", meter.name, describe(result.error))
         if isinstance(result, Loaded):
             if load.unavailable:

@@ -22,7 +22,7 @@ _SHARE = 3
 _SHARED_FOR = 60.0
 _WARM_AFTER = 5.0
 _WARM_UP_LONGEST = 60.0
-"""A new server may be empty. The cap stays until no load has queued for a while, or at most so."""
+"""A new server may be empty, so the cap stays until no load has queued for `_WARM_AFTER`."""
 _DOUBLE_EVERY = 2.0
 """Meanwhile the default cap grows, since the service may need more than it has so far."""
 
@@ -166,14 +166,16 @@ class LoadLimiter:
         cap: float | None = self._outage_loads
         if cap is None or (not cap and self._breakers.storing):  # At 0 it would never warm up.
             cap = max(_LEAST_DEFAULT_CAP, self._peak) * 2**doublings
-            if now < self._shared_at + _SHARED_FOR:  # So that one function still gets all that.
-                cap += cap // _SHARE
+            if now < self._shared_at + _SHARED_FOR:  # One function's share is then the cap so far.
+                cap += cap // _SHARE + 1
         return min(self._max_loads, cap)
 
     def _has_room(self, function: object, limit: float, now: float) -> bool:
+        """The last free permit is only for a function that holds none."""
         free = limit - self.running
         return free > 0 and (
-            self._held.get(function, 0) < _SHARE * free or now > self._shared_at + _SHARED_FOR
+            self._held.get(function, 0) <= _SHARE * (free - 1)
+            or now > self._shared_at + _SHARED_FOR
         )
 
     def _is_standing(self, function: object, now: float) -> bool:

@@ -42,7 +42,9 @@ _LOOK_AGAIN_AFTER = 0.1
 _SHED_AFTER = 0.5
 """How long a caller that has a substitute waits for a permit."""
 _OVERDUE_AFTER = 0.5
-"""At least, and twice the function's usual time. It is four times as long for each overtaker."""
+"""A load is unusually slow after this long, or twice its function's usual time if that is more.
+Each run that overtakes it multiplies that by four."""
+_REMEMBER_OVERDUE = 60.0
 _PATIENT = 0.1
 """A wait that is shorter says nothing about how long a caller is willing to wait."""
 
@@ -113,6 +115,9 @@ class LoadTable:
         """
         if waiter.forced:
             self.revoke(entries)
+        if isinstance(outer := waiter.lender, Load) and outer in self.loads:
+            outer.nested = outer.nested or {}
+            outer.nested[waiter] = None
         if self.open.keys().isdisjoint(entries) or waiter.joins is Joins.NONE:
             self._start(waiter, entries)
             return 0
@@ -131,20 +136,19 @@ class LoadTable:
     def leave(self, waiter: Waiter) -> None:
         """The caller was cancelled, or its time is up."""
         waiter.turn = waiter.again = None
-        left = [
-            (load, self._gives_up_on(waiter, load), self._detach(waiter, load))
-            for load in list(waiter.loads)
-        ]
-        for load, overdue, names in left:
+        self._give_up(waiter)
+        self._unnest(waiter)
+        for load, names in [(load, self._detach(waiter, load)) for load in list(waiter.loads)]:
             own, result = waiter is load.owner, load.result
             if load.state is QUEUED and not load.waiters:
                 self._end(load)
             elif load.state is RUNNING and own and waiter.context is None:
                 self.finished(load, Abandoned())
             elif result and (own or (isinstance(result, Loaded) and waiter.began < load.began)):
-                waiter.answers.append((result, names))  # Only the store is slow.
-            elif overdue:
-                load.overdue = True
+                waiter.answers.append(
+                    (result, names)
+                )  # The load is over, and only storing is late.
+            elif load.overdue:
                 self._overtake(load)
 
     def finished(self, load: Load, result: Result) -> None:
@@ -214,8 +218,9 @@ class LoadTable:
                 heads[name] = each.raw[:HEAD_SIZE]
         result = Loaded(values, {})
         for waiter in load.waiters:
-            if heads:
-                waiter.heads = {**waiter.heads, **heads}
+            if seen := {name: heads[name] for name in load.waiters[waiter] if name in heads}:
+                waiter.heads = waiter.heads or {}
+                waiter.heads |= seen
             if waiter.began < load.began:
                 self._answer(load, waiter, result, values)
         self._end(load, load.history if heads else FIRST)
@@ -364,7 +369,7 @@ class LoadTable:
             groups.setdefault(kind, {})[name] = load.entries[name]
         for kind, part in zip(groups, self._split(load, groups.values()), strict=True):
             outcome = outcomes[next(iter(part.entries))]
-            if kind is None:  # Further stale hits find this, and do not claim again at once.
+            if kind is None:  # Another process refreshes. While this part waits, no hit claims.
                 part.state, part.until = WAITING, self.clock() + _LOOK_AGAIN_AFTER
                 self._send_round(part, [each for each in part.waiters if each is load.owner], FIRST)
             elif isinstance(outcome, Busy):
@@ -384,7 +389,6 @@ class LoadTable:
         self._close(load, part_of)
         load.entries = {name: tags for name, tags in load.entries.items() if name not in part_of}
         for part in parts:
-            part.history = load.history
             self._add(part, joinable=True)
         for waiter in list(load.waiters) if parts else ():
             shares: dict[Load, list[bytes]] = {}
@@ -432,7 +436,8 @@ class LoadTable:
     def _check_waiter(self, load: Load, waiter: Waiter, now: float) -> None:
         if waiter.deadline <= now:
             load.due = 0
-            if not any(_is_runner(waiter, each) for each in waiter.loads):  # It is interrupted.
+            # A caller that runs a loader cannot be woken, so `_check_loader` interrupts it.
+            if not any(_is_runner(waiter, each) for each in waiter.loads):
                 self.leave(waiter)
                 waiter.runner.wake(waiter)
         elif waiter.joins_until <= now:
@@ -454,9 +459,13 @@ class LoadTable:
             load.until = now + lease / 3
             self._actions.renew(load)
         deadline = owner.deadline if owner.context is None else load.since + owner.timeout
-        if deadline <= now and not load.expired:
-            owner.runner.interrupt(load)
         load.due = min(load.due, load.until, deadline)
+        if deadline <= now:
+            owner.runner.interrupt(load, expired=True)
+        elif not (load.waiters or load.leases):  # Nobody will get its result, or can store it.
+            load.due = 0
+            if self._limiter.queued and self._is_slow(load):
+                owner.runner.interrupt(load, expired=False)
 
     def _stop_waiting(self, waiter: Waiter) -> None:
         """The other loaders may be waiting for the one that made this call, so it loads for itself.
@@ -468,27 +477,41 @@ class LoadTable:
         for load in [it for it in waiter.loads if it.owner is not waiter or it.state is WAITING]:
             self._send_round(load, [waiter], FIRST)
 
-    def _gives_up_on(self, waiter: Waiter, load: Load) -> bool:
-        """Whether the caller that has waited longest is leaving a load that is unusually slow."""
-        if load.overdue or load.state not in (RUNNING, WAITING) or not load.holders:
-            return False
+    def _give_up(self, leaver: Waiter) -> None:
+        """Mark as overdue the slow loads that callers are leaving.
+
+        One caller that leaves may only have disconnected. So it must be the one that has waited
+        longest, or as many must have left as still wait. A detached loader goes on waiting for its
+        own calls with nobody behind it, so those count as leaving too.
+        """
+        waits = [(leaver, load) for load in leaver.loads]
+        while waits:
+            waiter, load = waits.pop()
+            if load.overdue or load.state not in (RUNNING, WAITING):
+                continue
+            # A nested call stays among the waiters, so it counts twice.
+            gave_up = load.history.gave_up + 1 + (waiter is not leaver)
+            load.history = load.history._replace(gave_up=gave_up)
+            most = gave_up >= len(load.waiters) - (waiter is leaver)
+            load.overdue = self._is_slow(load) and (most or _is_oldest(waiter, load))
+            if load.overdue or len(load.waiters) == 1:
+                waits += ((call, inner) for call in load.nested for inner in call.loads)
+
+    def _is_slow(self, load: Load) -> bool:
         usual = max(_OVERDUE_AFTER, 2 * load.policy.meter.usual_load_time)
-        if self.clock() < load.since + usual * 4 ** load.holders.count(b" "):
-            return False
-        # The others are in order of arrival. The owner may be the oldest, or an heir.
-        first = next((each for each in load.waiters if each is not load.owner), waiter)
-        return waiter is first or (waiter is load.owner and waiter.since <= first.since)
+        holders = load.holders
+        return bool(holders) and self.clock() >= load.since + usual * 4 ** holders.count(b" ")
 
     def _overtake(self, load: Load) -> None:
         """Start a second run beside a slow one. They share the lease, so either may store."""
-        waiters = _others(load) if load.state is RUNNING else list(load.waiters)
-        if waiters and load.state in (RUNNING, WAITING):
-            history = History(ClaimMode.OVERTAKE, load.holders, load.since)
-            if load.state is WAITING:
-                self._end(load, history)
-            else:
-                self._close(load, load.entries)
-                self._send_round(load, waiters, history)
+        history = History(ClaimMode.OVERTAKE, load.holders, load.since)
+        if load.state is RUNNING and (waiters := _others(load)):
+            self._close(load, load.entries)
+            self._send_round(load, waiters, history)
+        elif load.state is WAITING and load.waiters:
+            self._end(load, history)
+        elif load.state is WAITING:  # It stays for the next caller, who may be long in coming.
+            load.until = max(load.until, self.clock() + _REMEMBER_OVERDUE)
 
     # Ending
 
@@ -543,7 +566,8 @@ class LoadTable:
                     load.waiters[waiter], waiter.loads[load] = kept, None
                 lacking = [name for name in lacking if name in names]
             if lacking:
-                waiter.again, waiter.history = waiter.again or [], history
+                waiter.again, waiter.histories = waiter.again or [], waiter.histories or {}
+                waiter.histories |= dict.fromkeys(lacking, history)
                 waiter.again += (name for name in lacking if name not in waiter.stale)
                 unanswered.append(waiter)
         if len(unanswered) > 1:
@@ -568,13 +592,21 @@ class LoadTable:
         if names := waiter.again:
             waiter.again = None
             if waiter.refusals >= _MOST_ROUNDS:
-                waiter.joins, waiter.history = Joins.NONE, History(mode=None)
+                waiter.joins, waiter.histories = Joins.NONE, dict.fromkeys(names, History(None))
             self.join(waiter, {name: waiter.call.entries[name] for name in names})
         else:
+            if waiter.lender:
+                self._unnest(waiter)
             waiter.runner.wake(waiter)
+
+    def _unnest(self, waiter: Waiter) -> None:
+        if isinstance(outer := waiter.lender, Load) and waiter in outer.nested:
+            del outer.nested[waiter]
 
     def _detach(self, waiter: Waiter, load: Load) -> Collection[bytes]:
         del waiter.loads[load]
+        if len(load.waiters) == 1:
+            load.due = 0  # `_check_loader` may have no more use for it.
         return load.waiters.pop(waiter)
 
     def _close(self, load: Load, names: Iterable[bytes]) -> None:
@@ -587,6 +619,12 @@ class LoadTable:
 
 def _others(load: Load) -> list[Waiter]:
     return [waiter for waiter in load.waiters if waiter is not load.owner]
+
+
+def _is_oldest(waiter: Waiter, load: Load) -> bool:
+    """Waiters are in order of arrival, except the owner, which may have been the newest."""
+    first = next((each for each in load.waiters if each is not load.owner), waiter)
+    return waiter is first or (waiter is load.owner and waiter.since <= first.since)
 
 
 def _is_runner(waiter: Waiter, load: Load) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import zlib
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from asynccache._support.events import log
 
 MAX_PENDING = 100_000
 MAX_RECENT = 10_000
+_MOST_IDENTITIES = 240
+"""In bytes, for each name: those of its last 30 values, or of a tag's last 40 versions."""
 
 
 class Owed(NamedTuple):
@@ -30,6 +33,10 @@ class Pending:
         self.names: dict[bytes, Owed] = {}
         self.ticket = 0
         """Grows with each `add`."""
+        self.overflows: list[bytes] = []
+        """Names that `limit` took out, compressed. `EVERYTHING` is pending while there are any."""
+        self.delivering = threading.Lock()
+        """After `configure`, two threads deliver. A name sent twice could undo a later write."""
         self._lock = threading.RLock()
 
     def blocks(self, name: bytes, tags: Tags) -> bool:
@@ -55,29 +62,34 @@ class Pending:
             return self.ticket
 
     def limit(self) -> bool:
-        """Replace too many names by one clear. True if it did."""
+        """Replace too many names by one clear. True if it did.
+
+        That spares durable values, so the user's own invalidations are kept for those.
+        """
         with self._lock:
             if len(self.names) <= MAX_PENDING:
                 return False
             log.warning(
                 "Over %d invalidations are queued. They become one of every entry in the "
-                "namespace, except durable values",
+                "namespace, except durable values that were not named",
                 MAX_PENDING,
             )
+            if asked := [name for name, owed in self.names.items() if owed.durables is None]:
+                self.overflows.append(zlib.compress(b"\n".join(asked), 1))
             self.add([(EVERYTHING, NO_DURABLES)])
             until = max(owed.until for owed in self.names.values())
             self.names = {EVERYTHING: self.names[EVERYTHING]._replace(until=until)}
             return True
 
-    def snapshot(self) -> tuple[dict[bytes, Owed], int]:
+    def snapshot(self) -> dict[bytes, Owed]:
         with self._lock:
-            return self.names.copy(), self.ticket
+            return self.names.copy()
 
     def delivered(self, sent: Mapping[bytes, Owed], sent_at: float) -> None:
         """Names that were added again meanwhile, or are still in doubt, stay."""
         with self._lock:
             for name, owed in sent.items():
-                if self.names.get(name) is not owed:
+                if self.names.get(name) is not owed or (name == EVERYTHING and self.overflows):
                     continue
                 if owed.until <= sent_at:
                     del self.names[name]
@@ -85,12 +97,16 @@ class Pending:
                     self.names[name] = owed._replace(durables=NO_DURABLES)
 
 
+def names_in(overflow: bytes) -> list[bytes]:
+    return zlib.decompress(overflow).split(b"\n")
+
+
 class Recent:
     """The latest changes that Redis confirmed, in case that primary had been deposed already."""
 
     def __init__(self) -> None:
         self._names: OrderedDict[bytes, tuple[float, bytes]] = OrderedDict()
-        """Each with its time, and the identity of what the user's invalidation removed."""
+        """Each with its time, and the identities of what the user's invalidations removed."""
         self._forgot_at = -math.inf
         self._lock = threading.RLock()
 
@@ -98,8 +114,10 @@ class Recent:
         names, now = self._names, monotonic()
         with self._lock:
             for name, identity in rows:
-                earlier = names.pop(name, None)
-                names[name] = now, identity or (earlier[1] if earlier else NO_DURABLES)
+                earlier = names.pop(name)[1] if name in names else NO_DURABLES
+                if identity not in earlier:
+                    earlier = (earlier + identity)[-_MOST_IDENTITIES:]
+                names[name] = now, earlier
             while len(names) > MAX_RECENT:
                 self._forgot_at = names.popitem(last=False)[1][0]
 

@@ -69,9 +69,9 @@ class Reader:
         trust_replicas: bool,
     ) -> None:
         self._entries = entries
-        self._pending = pending
-        self._local = local
-        self._clock = clock
+        self.pending = pending
+        self.local = local
+        self.clock = clock
         self._trust_replicas = trust_replicas
 
     async def read(
@@ -93,9 +93,9 @@ class Reader:
         names: Sequence[bytes],
     ) -> list[Found]:
         # The version comes first: another thread queues a name, and then drops its copy.
-        version, classify = self._local.version() if self._local else None, self.classify
-        if self._pending.names:
-            allowed = {it: entries[it] for it in names if not self._pending.blocks(it, entries[it])}
+        version, classify = self.local.version() if self.local else None, self.classify
+        if self.pending.names:
+            allowed = {it: entries[it] for it in names if not self.pending.blocks(it, entries[it])}
             if len(allowed) < len(names):
                 read = dict(zip(allowed, await self.read(allowed, serializer, adopt), strict=True))
                 return [read.get(name, UNAVAILABLE) for name in names]
@@ -160,12 +160,12 @@ class Reader:
         if value is ABSENT:
             return Missing("another type", raw)
         if (fresh_for := fresh_until - reply.now) <= 0:
-            return Stale(value, raw, self._clock() + fresh_for)
+            return Stale(value, raw, self.clock() + fresh_for)
         if not fresh_for > 0:  # NaN. The checksum does not cover the deadline.
             return Missing("damaged", raw)
-        if version and self._local:
+        if version and self.local:
             packed = Packed(encoding, fingerprint, payload)
-            self._local.put(name, packed, tags, version, version.time + fresh_for)
+            self.local.put(name, packed, tags, version, version.time + fresh_for)
         return _new(Fresh, (value, raw, fresh_for))
 
 

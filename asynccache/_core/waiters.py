@@ -4,7 +4,7 @@ Every miss makes one of each, so what most of them never change is left to the c
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextvars import Context
 from enum import Enum
 from types import MappingProxyType
@@ -50,9 +50,12 @@ class History(NamedTuple):
     """How many loads of other processes have been waited for."""
     changes: int = 0
     """How many entries have appeared that were of no use."""
+    gave_up: int = 0
+    """How many callers have stopped waiting."""
 
 
 FIRST = History()
+_URGENCY = {None: 0, ClaimMode.MISS: 1, ClaimMode.OVERTAKE: 2}
 
 
 class Runner(Protocol):
@@ -64,8 +67,8 @@ class Runner(Protocol):
     def start(self, load: "Load") -> None:
         """Run a detached loader in the background."""
 
-    def interrupt(self, load: "Load") -> None:
-        """Stop a loader whose time is up."""
+    def interrupt(self, load: "Load", *, expired: bool) -> None:
+        """Stop a loader whose time is up, or else a detached one that is of no more use."""
 
 
 class Waiter:
@@ -73,8 +76,8 @@ class Waiter:
 
     context: Context | None = None
     """For a detached loader. Without one, the caller runs the loader itself."""
-    heads: Mapping[bytes, bytes] = NOTHING
-    """Of the entries that it found and could not use."""
+    heads: dict[bytes, bytes] = NOTHING
+    """The first bytes of each stored entry that it could not use, which a claim may replace."""
     stale: Collection[bytes] = NOTHING
     """The entries that it only refreshes. It waits for nobody else's load of these."""
     forced = False
@@ -86,7 +89,8 @@ class Waiter:
     joins = Joins.ANY
     joins_until = math.inf
 
-    history = FIRST
+    histories: dict[bytes, History] = NOTHING
+    """By entry."""
     refusals = 0
     """How many private results it has waited for."""
     again: list[bytes] | None = None
@@ -118,7 +122,7 @@ class Load(Permit):
     began: float = 0
     """The table's `moment` when the loader or the read began."""
     since = 0.0
-    """When it claimed its leases."""
+    """When it claimed its leases, or first saw the holders that it waits for."""
     until = 0.0
     """When to renew the leases, or to stop waiting for another's."""
     due = 0.0
@@ -129,8 +133,10 @@ class Load(Permit):
     """Redis failed to answer its claim."""
     overdue = False
     """Callers are giving up on it, so the next may overtake it."""
+    nested: dict[Waiter, None] = NOTHING
+    """The calls of its loader that are waiting for other loads."""
     expired = False
-    """Its loader was interrupted."""
+    """Its loader was interrupted because its time was up."""
     task: Any = None
     """The runner's means to interrupt it."""
     result: Result | None = None
@@ -143,7 +149,10 @@ class Load(Permit):
         self.function = policy.meter
         self.entries = entries
         self.token = token
-        self.history = owner.history
+        self.history = FIRST
+        if known := owner.histories:  # One claim serves all the entries, so the most urgent wins.
+            histories = (known.get(name, FIRST) for name in entries)
+            self.history = max(histories, key=lambda history: _URGENCY[history.mode])
         self.waiters: dict[Waiter, Collection[bytes]] = {}
         """Each with the entries that it wants of this load."""
 

@@ -29,6 +29,8 @@ class Writer:
         self._settings = settings
         self._site = site
         self._invalidator = invalidator
+        self._undoing: set[asyncio.Task[Any]] = set()
+        """The deletes that follow cancelled writes. They must not reach a later write."""
 
     async def invalidate(self, names: Sequence[bytes]) -> bool:
         return await self._invalidator.invalidate(self._site, names)
@@ -93,13 +95,17 @@ class Writer:
         blocked: Collection[bytes] = ()
         invalidator.drop_copies(names)
         try:
+            if self._undoing:
+                await asyncio.wait(self._undoing)
             if invalidator.pending.blocked(wanted := dict.fromkeys(names, tags)):
                 await self.wait_for_pending()
                 blocked = invalidator.pending.blocked(wanted)
             outcomes = await in_groups(put, writes)
         except asyncio.CancelledError:
             if unconfirmed and not durable:  # It follows the writes on their connection.
-                invalidator.start(self._site, list(unconfirmed), NO_DURABLES, doubt)
+                task = invalidator.start(self._site, list(unconfirmed), NO_DURABLES, doubt)
+                self._undoing.add(task)
+                task.add_done_callback(self._undoing.discard)
             raise
         finally:
             invalidator.overwritten(self._site, names)

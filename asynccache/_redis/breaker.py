@@ -1,5 +1,6 @@
 """What this process believes about the health of Redis. Shared by all loops and threads."""
 
+import asyncio
 import threading
 from collections.abc import Collection, Mapping
 from enum import Enum
@@ -30,6 +31,10 @@ class Watcher(Protocol):
         """A server was restarted, or a replica was `promoted` in its place."""
 
 
+class Connected(Protocol):
+    loop: asyncio.AbstractEventLoop
+
+
 class Breaker:
     """One shard's health. While it is not `UP`, operations fail without waiting."""
 
@@ -37,7 +42,7 @@ class Breaker:
         self.health = Health.UP
         self.down = False
         self.cause = ""
-        self.connections: set[object] = set()
+        self.connections: set[Connected] = set()
         """The pipelines that are connected to the shard."""
         self.epoch: bytes | None = None
         self.changes = 0
@@ -68,7 +73,8 @@ class Breaker:
         self._breakers.watcher.on_new_primary(promoted=True)
 
     def _move(self, error: CacheError | None, *, upwards: bool) -> None:
-        if isinstance(error, Refused) and self.connections:
+        # A loop that is not running would not have noticed that its connection is gone.
+        if isinstance(error, Refused) and any(it.loop.is_running() for it in [*self.connections]):
             return
         health = Health.FULL if isinstance(error, Full) else Health.DOWN if error else Health.UP
         breakers = self._breakers

@@ -307,6 +307,9 @@ class Pipeline:
         for future, calls in batch.requests:
             if errors and (error := next(filter(None, map(errors.get, calls)), None)):
                 fail(future, error)
+            elif future.cancelled() and any(call.script and call.script.stores for call in calls):
+                for call in calls:  # A repeat would land after the delete that undoes it.
+                    again.calls.pop(call, None)
             elif repeated and not repeated.isdisjoint(calls):
                 again.requests.append((future, calls))
             elif not future.done():

@@ -41,8 +41,9 @@ Put: TypeAlias = tuple[bytes, bytes, Ttl, bytes | None]
 """A name, a body, its ttl, and the head that must be there, or None to write regardless."""
 
 Delete: TypeAlias = tuple[bytes, bytes | None]
-"""A name, and which durable values go too. None is all. Otherwise it is the one with this
-identity, as an earlier delete returned it, so `NO_DURABLES` spares all."""
+"""A name, and which durable values go too. None is all. Otherwise it is joined identities, as
+earlier deletes returned them, so `NO_DURABLES` spares all. An identity tells a value from later
+ones: it is an entry's deadline, or the random part of a tag's version."""
 
 NO_DURABLES = b""
 

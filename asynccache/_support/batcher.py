@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Batcher(Generic[T]):
-    """Passes requests to `send` in a task, or to `on_cancelled` if that task is cancelled."""
+    """Passes requests to `send` in a task, or to `on_cancelled` if that task does not finish."""
 
     def __init__(
         self,
@@ -26,9 +26,9 @@ class Batcher(Generic[T]):
 
     def add(self, request: T, size: int) -> None:
         if size > self._room:
-            batch = self._open = []
-            self._room = GROUP
+            batch: list[T] = []
             self._tasks.spawn(self._run(batch), partial(self._cancelled, batch))
+            self._open, self._room = batch, GROUP
         self._open.append(request)
         self._room -= size
 

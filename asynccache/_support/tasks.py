@@ -50,7 +50,7 @@ class Tasks:
     ) -> asyncio.Task[T]:
         """Start `work` in the next turn, by default with no context variables.
 
-        `on_cancelled` is called even if the task is cancelled before its first step.
+        `on_cancelled` is called if the task fails or is cancelled, even before its first step.
         """
         # Entering the `try` now does what a done callback would, and saves a step of the loop.
         (owned := self._own(work)).send(None)
@@ -65,12 +65,11 @@ class Tasks:
         try:
             await _pause()
             return await work
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, Exception) as error:
+            if isinstance(error, Exception):
+                log.error("A background task failed with %s", describe(error))
             if work in self.running and (on_cancelled := self.running[work][1]):
                 on_cancelled()
-            raise
-        except Exception as error:
-            log.error("A background task failed with %s", describe(error))
             raise
         finally:
             self.running.pop(work, None)

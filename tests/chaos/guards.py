@@ -92,7 +92,7 @@ GUARDS = {
         "over-cap", ("cut-off",), 2,
     ),
     "probe": Guard(
-        "_core/background.py", "await store.probe()", "pass", "recovery", ("restart",), 1
+        "_core/invalidator.py", "await store.probe()", "pass", "recovery", ("restart",), 1
     ),
     "queued-invalidation": Guard(
         "_core/invalidator.py", "failures |= await self._delete(store, rows)", "pass",

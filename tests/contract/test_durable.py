@@ -95,6 +95,18 @@ async def test_a_cancelled_set_does_not_erase_later_writes(cache, durable):
         assert await elsewhere(cache.get(key)) == "later"
 
 
+async def test_a_large_set_many_that_is_cancelled_does_not_erase_later_writes(cache):
+    keys = [f"k{n}" for n in range(5000)]
+    call = asyncio.ensure_future(cache.set_many(dict.fromkeys(keys, 0), ttl=60))
+    while await cache.get("k0") is None:
+        await asyncio.sleep(0)
+    call.cancel()
+    await asyncio.wait([call])
+    assert await cache.set_many(later := dict.fromkeys(keys[::50], "later"), ttl=60)
+    await settled(cache)
+    assert await cache.get_many(later) == later
+
+
 @pytest.mark.parametrize("durable", [True, False])
 async def test_a_queued_invalidation_does_not_erase_a_later_write(cache, durable):
     background = cache._lifetime.invalidator.background

@@ -1,6 +1,8 @@
 """Cached calls inside a loader."""
 
 import asyncio
+import inspect
+import sys
 
 import pytest
 
@@ -137,3 +139,23 @@ async def test_bypass_concerns_one_cache_and_one_context(make_cache, cached_row)
     earlier = asyncio.ensure_future(row())
     with cache.bypass():
         assert [await earlier, await other_row(), await row()] == [1, 1, 2]
+
+
+@pytest.mark.parametrize("frames", range(8))
+async def test_a_recursion_that_is_too_deep_leaves_nothing_behind(cache, frames):
+    @cache.cached(60, detach=False)
+    async def depth(n: int) -> int:
+        return await depth(n - 1) + 1 if n else 0
+
+    async def from_deeper(frames):
+        return await (from_deeper(frames - 1) if frames else depth(10_000))
+
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(len(inspect.stack(0)) + 150)
+    try:
+        with pytest.raises(RecursionError):
+            await from_deeper(frames)
+    finally:
+        sys.setrecursionlimit(limit)
+    assert await soon(depth(3)) == 3
+    assert cache.status().running_loads == 0

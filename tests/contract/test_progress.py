@@ -123,6 +123,61 @@ async def test_a_load_that_hangs_in_another_process_is_overtaken(cache, cached_r
     await first
 
 
+async def test_an_overdue_load_elsewhere_is_remembered_for_the_next_caller(make_cache, cached_row):
+    row = cached_row(cache := make_cache(load_lease=5), origin := Origin())
+    first, gate = await running(origin, row())
+    origin.version = 2
+
+    async def there():
+        impatient = asyncio.ensure_future(row())
+        await sleeping(cache)
+        table = cache._lifetime.engine().table
+        table.clock = lambda clock=table.clock: clock() + 1
+        await give_up(impatient)
+        table.clock = lambda clock=table.clock: clock() + 10
+        table.tick()
+        return await soon(row())
+
+    assert await elsewhere(there()) == 2
+    gate.set()
+    await first
+
+
+async def test_patient_callers_do_not_keep_a_hung_load_from_being_overtaken(
+    cache, cached_row, later
+):
+    row = cached_row(cache, origin := Origin())
+    first, gate = await running(origin, row())
+    origin.version = 2
+    patient = [await joined(cache, row()), await joined(cache, row())]
+    later(1)
+    for _ in range(3):
+        assert origin.loads == 1
+        await give_up(await joined(cache, row()))
+    assert await soon(asyncio.gather(*patient)) == [2, 2]
+    gate.set()
+    await first
+
+
+@pytest.mark.parametrize("next_page", [1, 2])
+@pytest.mark.parametrize("depth", [1, 3])
+async def test_a_load_that_hangs_under_other_loads_is_overtaken(
+    cache, cached_row, later, depth, next_page
+):
+    row = cached_row(cache, origin := Origin())
+
+    @cache.cached(60, detach=True)
+    async def page(id: int, level: int) -> int:
+        return await (page(id, level - 1) if level > 1 else row())
+
+    first, gate = await running(origin, page(1, depth))
+    origin.version = 2
+    later(1)
+    await give_up(first)
+    assert [await soon(page(next_page, depth)), origin.loads] == [2, 2]
+    gate.set()
+
+
 async def test_a_load_that_is_only_slow_still_stores_and_answers_everyone(cache, cached_row, later):
     row = cached_row(cache, origin := Origin())
     first, gate = await running(origin, row())

@@ -58,7 +58,7 @@ class World:
         self.calm = True
         for process in self.processes:
             process.breakers.health = Health.UP
-        for _ in range(300):
+        for _ in range(350):  # An overdue load is remembered for a minute.
             while self.steps:
                 self.step()
             if not any(process.table.loads for process in self.processes):
@@ -249,8 +249,8 @@ class Caller:
     def start(self, load):
         self.world.later(self._query, load)
 
-    def interrupt(self, load):
-        load.expired = True
+    def interrupt(self, load, expired):
+        load.expired = expired
 
     def _join(self):
         self.table.join(self.waiter, self.waiter.call.entries)

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from contextlib import closing
 
 import pytest
 
@@ -262,3 +263,37 @@ async def test_a_server_that_does_not_say_who_it_is_gets_a_warm_up(own_server, m
     origin.hold(10)
     calls = await line_up(cache, map(named(cache, origin), range(10)), 2, 8)
     assert await finish(origin, calls, 10) == [1] * 10
+
+
+async def test_hung_loads_that_nobody_wants_give_their_permits_up(make_cache, origin):
+    row = named(cache := make_cache(outage_loads=2), origin, detach=True)
+    origin.hold(2)
+    calls = await line_up(cache, map(row, range(2)), 2, 0)
+    await origin.held(), await origin.held()
+    for call in calls:
+        call.cancel()
+    await asyncio.wait(calls)
+    later(cache, 1)
+    assert await soon(row(2)) == 1
+
+
+async def test_several_slow_functions_leave_the_last_permit_to_another(make_cache, origin):
+    cache, quick = make_cache(outage_loads=8), Origin()
+    await cached_row(cache, quick)(0)
+    origin.hold(20)
+    slow = [named(cache, origin, name)(id) for name in "ab" for id in range(10)]
+    calls = await line_up(cache, slow, 7, 13)
+    assert await soon(cached_row(cache, quick)(1)) == 1
+    assert await finish(origin, calls, 20) == [1] * 20
+
+
+async def test_a_paused_loop_does_not_hide_an_outage(own_server, make_cache):
+    own_server.restart()
+    cache = make_cache()
+    with closing(asyncio.new_event_loop()) as paused:
+        await asyncio.to_thread(paused.run_until_complete, cache.get("at start-up"))
+        own_server.kill()
+        await cache.get("is refused")
+        redis = cache.status().redis
+        await asyncio.to_thread(paused.run_until_complete, paused.shutdown_asyncgens())
+    assert redis == "down"

@@ -1,11 +1,13 @@
 """An invalidation that Redis has not confirmed is kept, obeyed here, and replayed."""
 
 import asyncio
+import errno
+import threading
 
 import pytest
 
 from asynccache import CacheUnavailable
-from tests.helpers import Origin, cached_row, delivered, running, state, until
+from tests.helpers import Origin, cached_row, delivered, joined, running, settled, state, until
 from tests.support.proxy import Proxy
 
 SOON = {
@@ -182,7 +184,7 @@ async def test_an_overflowing_queue_becomes_a_clear_that_spares_durable_values(
 ):
     cache, other = make_cache(proxy.url, redis_timeout=0.2), make_cache()
     await other.set_many({"k:0": 1, "unrelated": 1}, ttl=60)
-    await other.set_many({"durable": 1, "one more": 1}, ttl=60, durable=True)
+    await other.set_many({"durable": 1, "one more": 1, "k:7": 1}, ttl=60, durable=True)
     proxy.swallow()
     await cache.get("k")
     await state(cache, "down")
@@ -192,7 +194,9 @@ async def test_an_overflowing_queue_becomes_a_clear_that_spares_durable_values(
     cache.invalidate_soon("one more")
     proxy.heal()
     await delivered(cache)
-    assert await other.get_many(["k:0", "unrelated", "durable", "one more"]) == {"durable": 1}
+    assert await other.get_many(["k:0", "k:7", "unrelated", "durable", "one more"]) == {
+        "durable": 1
+    }
 
 
 async def test_a_refresh_in_an_outage_removes_the_old_value_afterwards(proxy, make_cache):
@@ -224,3 +228,78 @@ async def test_a_set_that_fails_leaves_a_durable_value(proxy, make_cache, durabl
     await delivered(cache)
     await state(cache, "up")
     assert await cache.get("k") == 5
+
+
+@pytest.mark.parametrize("how", SOON)
+async def test_a_late_caller_does_not_share_a_load_whose_invalidation_is_queued(
+    cache, monkeypatch, how
+):
+    row = cached_row(cache, origin := Origin())
+    old, gate = await running(origin, row())
+    origin.version = 2
+    with monkeypatch.context() as patch:
+        patch.setattr(cache._lifetime.invalidator.background, "wake", lambda: None)
+        SOON[how](cache)
+        new = await joined(cache, row())
+        gate.set()
+        results = [await old, await new]
+    await asyncio.to_thread(cache.invalidate_sync, "wakes the thread")
+    assert results == [1, 2]
+
+
+async def test_the_last_attempt_is_not_one_that_began_on_a_dead_connection(proxy, make_cache):
+    cache, other = make_cache(proxy.url, redis_timeout=0.5), make_cache()
+    await other.set("k", 1, ttl=60)
+    store = cache._lifetime.backend.open
+    probing = threading.Event()
+
+    def watched(**options):
+        opened = store(**options)
+        opened.probe = lambda probe=opened.probe: probing.set() or probe()
+        return opened
+
+    cache._lifetime.backend.open = watched
+    proxy.hold()
+    assert await cache.invalidate("k") is False
+    await asyncio.to_thread(probing.wait, 10)
+    proxy.swallow()
+    closing = asyncio.ensure_future(cache.aclose())
+    await until(lambda: cache._lifetime.invalidator.pending.ticket > 1)
+    proxy.cut()
+    proxy.heal()
+    await closing
+    assert await other.get("k") is None
+
+
+async def test_the_background_thread_outlives_a_failure(cache, monkeypatch, caplog):
+    await cache.set("k", 1, ttl=60)
+    backend = cache._lifetime.backend
+
+    def out_of_descriptors():
+        monkeypatch.undo()
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(backend, "open", out_of_descriptors)
+    await asyncio.to_thread(cache.invalidate_sync, "k")
+    assert await cache.get("k") is None
+    assert "retries" in caplog.text
+    caplog.clear()
+
+
+async def test_a_cancelled_set_is_not_repeated_after_the_scripts_were_flushed(
+    own_server, make_cache
+):
+    with Proxy(own_server.port) as proxy:
+        cache = make_cache(proxy.url, redis_timeout=10)
+        await cache.set("k", "first", ttl=60)
+        own_server.client().script_flush()
+        entries = cache._lifetime.engine().store.entries
+        entries.put = lambda rows, put=entries.put: proxy.hold() or put(rows)
+        call = asyncio.ensure_future(cache.set("k", "cancelled", ttl=60))
+        await proxy.until_held(b"cancelled")
+        call.cancel()
+        await proxy.until_held(b"Deletes tags")
+        proxy.release()
+        await settled(cache)
+        assert await cache.get("k") is None
+        await cache.aclose()

@@ -106,3 +106,14 @@ async def test_durable_values_outlast_a_restart_and_copies_do_not(make_cache, sa
             await cache.set("renews the tags", 0, ttl=60, tags=["t"])
         assert (await cache.incr("quota", ttl=60), await cache.add("paid", 1, ttl=60)) == (6, False)
         await cache.aclose()
+
+
+async def test_a_replay_remembers_each_of_a_tags_invalidations(partition):
+    writer = partition.writer
+    await writer.set("session", 1, ttl=60, tags=["t"], durable=True)
+    partition.begin()
+    for _ in range(2):
+        assert await writer.invalidate_tags("t")
+        await writer.set("renews the tag", 1, ttl=60, tags=["t"])
+    await partition.heal()
+    assert await partition.other.get("session") is None

@@ -123,7 +123,7 @@ class MemoryEntries(_Rows):
         table = self._table
         found: bytes = table.get(name) or b""
         identity = found[:8] if is_entry(name) else b"".join(identities(found))
-        if durables in (None, identity):
+        if durables is None or identity in durables:
             table.delete(name)
         elif not is_entry(name):
             generation = (int.from_bytes(found[-2:]) + 1) % 2**16

@@ -22,7 +22,7 @@ from asynccache._support.tasks import in_groups
 _SWEEP = script(__name__, "tags", "tag_sweep")
 _ANNOUNCE = script(__name__, "leases", "tag_swept")
 _CLOSED_FOR = 5.0
-"""At least, and at least this many timeouts, if the process that sweeps dies half way."""
+"""How long tags stay closed if the process that sweeps dies: seconds, or timeouts if longer."""
 
 
 class PartitionedEntries(RedisEntries):

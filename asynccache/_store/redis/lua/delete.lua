@@ -1,7 +1,7 @@
 -- Deletes tags, and entries together with their leases. Redis allows this at maxmemory.
 -- KEYS: tags and entries; each tag again, and each entry's lease
 -- ARGV: wake channel, drop channel, the tag that marks a durable value; for each, "" if durable
---       values go too, or "=" and the identity of the one that does
+--       values go too, or "=" and the joined identities of those that do
 -- Returns for each the identity of what was there: that in a tag's version, or an entry's deadline.
 local function is_durable(key, head)
   if #head < 30 then
@@ -11,11 +11,15 @@ local function is_durable(key, head)
   return string.find(label, '\n' .. ARGV[3], 1, true)
 end
 
+local function goes_too(durables, identity)
+  return durables == '' or string.find(durables, identity, 2, true)
+end
+
 local function delete_entry(key, lease, durables)
   local head = head_of(key)
   local identity = string.sub(head, 1, 8)
   wake(redis.pcall('GET', lease), ARGV[1], 'r', key)
-  if durables == '' or durables == '=' .. identity or not is_durable(key, head) then
+  if goes_too(durables, identity) or not is_durable(key, head) then
     redis.call('DEL', key, lease)
   else
     redis.call('DEL', lease)
@@ -26,7 +30,7 @@ end
 local function delete_tag(key, durables)
   local version = read_version(key)
   local identity = version and string.sub(version, 6, 11) or ''
-  if durables == '' or durables == '=' .. identity or not version then
+  if goes_too(durables, identity) or not version then
     redis.call('DEL', key)
   else
     distrust(key, version, 0)
