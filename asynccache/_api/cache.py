@@ -26,7 +26,7 @@ from asynccache._api.decorate import Recipe
 from asynccache._api.function import CachedFunction
 from asynccache._api.introspect import Identities
 from asynccache._api.lifetime import Lifetime
-from asynccache._api.options import CacheOptions, Ttl
+from asynccache._api.options import CacheOptions, Ttl, Url
 from asynccache._api.templates import KeyTemplate
 from asynccache._bloom.filter import BloomFilter, Source
 from asynccache._core import context
@@ -62,7 +62,7 @@ class Cache:
 
     def __init__(
         self,
-        url: str | None = None,
+        url: Url | None = None,
         *,
         namespace: str = "cache",
         local: bool | LocalTier = False,
@@ -100,7 +100,7 @@ class Cache:
 
     # Lifetime
 
-    def configure(self, url: str, **changes: Unpack[CacheOptions]) -> None:
+    def configure(self, url: Url, **changes: Unpack[CacheOptions]) -> None:
         """Point the cache, and the functions it has decorated, at `url`.
 
         Options that are not given keep their values. Earlier connections close in the background.

@@ -21,6 +21,7 @@ from asynccache._support import checks
 from asynccache._support.checks import Duration
 
 Ttl: TypeAlias = Duration | Callable[[Any], Duration]
+Url: TypeAlias = str
 
 
 class CacheOptions(TypedDict, total=False):
@@ -67,7 +68,7 @@ def check_settings(options: CacheOptions) -> Settings:
     )
 
 
-def check_url(url: str, redis_options: Mapping[str, Any] | None) -> Target | None:
+def check_url(url: Url, redis_options: Mapping[str, Any] | None) -> Target | None:
     """The Redis that the URL names, or None for `memory://`."""
     url = checks.text("url", url).strip()
     if url == "memory://":

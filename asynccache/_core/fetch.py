@@ -64,9 +64,13 @@ async def fetch_one(
             del reply  # It holds the values of a whole batch, and a miss may wait for long.
     call = Call(policy, {name: tags}, args, kwargs, address_of)
     if isinstance(outcome, Tags):
-        return (await fetch(driver, call, began))[name]
-    old = {name: outcome} if outcome.raw else NOTHING
-    return (await _fetch_rest(driver, call, began, call.entries, old))[name]
+        rest = fetch(driver, call, began)
+    elif outcome.raw or policy.exists:
+        rest = _fetch_rest(driver, call, began, call.entries, {name: outcome})
+    else:  # All that `_fetch_rest` would do. In a storm, thousands would hold its frame.
+        policy.meter.count("miss")
+        rest = _load(driver, _waiter(driver, call, began, NOTHING), call.entries, NOTHING)
+    return (await rest)[name]
 
 
 async def fetch(driver: Driver, call: Call, began: int) -> Answers:
@@ -121,18 +125,20 @@ async def _fetch_rest(
     driver: Driver, call: Call, began: int, missed: dict[bytes, Tags], old: Mapping[bytes, Found]
 ) -> Answers:
     """A value for each entry that has no fresh one."""
-    policy, answers = call.policy, {}
-    stale = _within(driver, old, policy.expiry.stale_for) if old else NOTHING
-    if stale:
+    policy = call.policy
+    known: Answers = NOTHING
+    refreshing: dict[bytes, Tags] = NOTHING
+    if stale := _within(driver, old, policy.expiry.stale_for) if old else NOTHING:
         missed = _without(missed, stale)
-    policy.meter.count("miss", len(missed))
-    if policy.exists and missed:
+        refreshing = driver.table.not_loading(call.entries, stale)
+    if missed:
+        policy.meter.count("miss", len(missed))
+    if missed and policy.exists:
         verdicts = call.verdicts(await awaited(call.invoke(policy.exists, missed)), missed)
-        answers = {name: None for name, exists in zip(missed, verdicts, strict=True) if not exists}
-        policy.meter.count("refused", len(answers))
-        missed = _without(missed, answers)
+        known = {name: None for name, exists in zip(missed, verdicts, strict=True) if not exists}
+        policy.meter.count("refused", len(known))
+        missed = _without(missed, known)
 
-    refreshing = {name: call.entries[name] for name in stale} if stale else NOTHING
     if refreshing and policy.detach:
         refresher = _waiter(driver, call, began, old)
         refresher.stale, refresher.lender, refresher.context = refreshing, None, copy_context()
@@ -143,12 +149,13 @@ async def _fetch_rest(
         waiter = _waiter(driver, call, began, old)
         if refreshing:  # The loader borrows from its caller, so it cannot run after the call.
             waiter.stale, missed = refreshing, missed | refreshing
-        answers |= await _load(driver, waiter, missed, old)
-    if stale:
-        stale = _without(stale, answers)
-        policy.meter.count("stale_hit", len(stale))
-        answers |= stale
-    return answers
+        loaded = await _load(driver, waiter, missed, old)
+        known = known | loaded if known else loaded
+    if not stale:
+        return known
+    stale = _without(stale, stale.keys() & known) if refreshing else stale
+    policy.meter.count("stale_hit", len(stale))
+    return stale | known if known else stale
 
 
 def _waiter(driver: Driver, call: Call, began: int, old: Mapping[bytes, Found]) -> Waiter:
@@ -196,26 +203,28 @@ async def _load(
             table.leave(waiter)
 
     answers: Answers = {}
-    failures: dict[bytes, Failed] = {}
     for result, names in waiter.answers:
         if isinstance(result, Loaded):
-            if result.degraded and (names := [it for it in names if it not in waiter.stale]):
-                context.degrade()
             for name in names:
+                if result.degraded and name not in waiter.stale:
+                    context.degrade()
                 answers[name] = policy.serializer.unpack(result.values[name])
                 if not len(answers) % TURN:
                     await next_turn()
         elif isinstance(result, Private):
             answers |= result.values
-        elif isinstance(result, Failed):
-            failures |= dict.fromkeys(names, result)
     if len(answers) < len(entries):
-        late = Failed(timed_out(policy, waiter.timeout))
-        unanswered = _without(_without(entries, answers), waiter.stale)
-        answers |= await _recover(
-            driver, waiter, {it: failures.get(it, late) for it in unanswered}, old
-        )
+        answers |= await _recover(driver, waiter, _failures(waiter, entries, answers), old)
     return answers
+
+
+def _failures(waiter: Waiter, entries: Collection[bytes], answers: Answers) -> dict[bytes, Failed]:
+    """Why each entry has no answer, except those that were only being refreshed."""
+    failures = dict.fromkeys(entries, Failed(timed_out(waiter.call.policy, waiter.timeout)))
+    for result, names in waiter.answers:
+        if isinstance(result, Failed):
+            failures |= dict.fromkeys(names, result)
+    return {it: failures[it] for it in entries if it not in answers and it not in waiter.stale}
 
 
 async def _recover(
@@ -242,11 +251,17 @@ async def _recover(
 
 def _within(driver: Driver, old: Mapping[bytes, Found], grace: float) -> Answers:
     """The values that have expired less than `grace` ago."""
-    oldest = driver.clock() - grace if grace else math.inf
-    return {n: it.value for n, it in old.items() if type(it) is Stale and it.expired_at > oldest}
+    values, oldest = {}, driver.clock() - grace if grace else math.inf
+    for name, found in old.items():
+        if type(found) is Stale and found.expired_at > oldest:
+            values[name] = found.value
+    return values
 
 
 def _without(items: dict[bytes, T], names: Collection[bytes]) -> dict[bytes, T]:
+    """`names` are some of the items' names."""
+    if len(names) == len(items):
+        return {}
     return {name: item for name, item in items.items() if name not in names} if names else items
 
 

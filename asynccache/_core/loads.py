@@ -32,6 +32,7 @@ from asynccache._support.errors import CacheError, CacheUnavailable, Overloaded
 from asynccache._values.entry import HEAD_SIZE, value_in
 
 QUEUED, CLAIMING, WAITING, READING, RUNNING, STORING, DONE = State
+_ANY, _SUBSETS, _NONE = Joins
 
 _MOST_ROUNDS = 2
 """After so many loads of others have brought it nothing, a waiter loads without a lease.
@@ -106,6 +107,12 @@ class LoadTable:
     def is_idle(self) -> bool:
         return not any(load.waiters or load.state is not WAITING for load in self.loads)
 
+    def not_loading(self, entries: dict[bytes, Tags], names: Iterable[bytes]) -> dict[bytes, Tags]:
+        """Those of the named entries that no load has."""
+        if self.open.keys() >= entries.keys():
+            return {}
+        return {name: entries[name] for name in names if name not in self.open}
+
     # Events from callers
 
     def join(self, waiter: Waiter, entries: dict[bytes, Tags]) -> int:
@@ -115,15 +122,18 @@ class LoadTable:
         """
         if waiter.forced:
             self.revoke(entries)
-        if isinstance(outer := waiter.lender, Load) and outer in self.loads:
+        if (outer := waiter.lender) and isinstance(outer, Load) and outer in self.loads:
             outer.nested = outer.nested or {}
             outer.nested[waiter] = None
-        if self.open.keys().isdisjoint(entries) or waiter.joins is Joins.NONE:
+        if waiter.joins is _NONE or self.open.keys().isdisjoint(entries):
             self._start(waiter, entries)
             return 0
         joined, own = self._sort(waiter, entries)
         for load, names in joined.items():
-            load.waiters[waiter], waiter.loads[load], load.due = names, None, 0
+            load.waiters[waiter] = entries if len(names) == len(entries) else names
+            waiter.loads[load] = None
+            if waiter.deadline < load.due or waiter.joins_until < load.due:
+                load.due = 0
             if load.state is QUEUED:
                 self._limiter.wanted(load, waiter.lender)
         if own:
@@ -145,9 +155,8 @@ class LoadTable:
             elif load.state is RUNNING and own and waiter.context is None:
                 self.finished(load, Abandoned())
             elif result and (own or (isinstance(result, Loaded) and waiter.began < load.began)):
-                waiter.answers.append(
-                    (result, names)
-                )  # The load is over, and only storing is late.
+                # The load is over, and only storing is late.
+                waiter.answers.append((result, names))
             elif load.overdue:
                 self._overtake(load)
 
@@ -233,14 +242,16 @@ class LoadTable:
         if isinstance(result, Abandoned):
             self._end(load, FIRST if load.began else load.history)
             return
-        names = waiters.pop(owner, None)
-        if waiters:
+        answered = {owner: waiters.pop(owner)} if owner in waiters else {}
+        if waiters and isinstance(result, Loaded) and len(confirmed) == len(load.entries):
+            answered, load.waiters = waiters | answered, {}  # Nobody came too late.
+        elif waiters:
             self._share(load, result, confirmed)
         self._end(load)
-        if names is not None:
-            del owner.loads[load]
-            owner.answers.append((result, names))
-            self._proceed(owner)
+        for waiter, names in answered.items():
+            del waiter.loads[load]
+            waiter.answers.append((result, names))
+            self._proceed(waiter)
 
     def lost(self, load: Load, names: Collection[bytes]) -> None:
         """These entries cannot be stored any more, so they are only for those who came in time."""
@@ -312,7 +323,7 @@ class LoadTable:
         """The loads to join and the entries to load. Callers share only what each would accept."""
         joined: dict[Load, list[bytes]] = {}
         own, fingerprint = {}, waiter.call.policy.serializer.fingerprint
-        choosy = waiter.joins is Joins.SUBSETS
+        choosy = waiter.joins is _SUBSETS
         for name, tags in entries.items():
             for load in self.open.get(name, ()):
                 if (
@@ -333,7 +344,7 @@ class LoadTable:
     def _start(self, waiter: Waiter, entries: dict[bytes, Tags]) -> None:
         load = Load(waiter, entries, self._new_token())
         load.waiters[waiter], waiter.loads[load] = entries, None
-        self._add(load, joinable=bool(load.history.mode) or waiter.joins is not Joins.NONE)
+        self._add(load, joinable=bool(load.history.mode) or waiter.joins is not _NONE)
         if waiter.lender:
             load.lenders = (waiter.lender,)
         refreshing = waiter.stale and all(name in waiter.stale for name in entries)
@@ -407,7 +418,7 @@ class LoadTable:
         load.state, load.since = WAITING, history.since
         load.history = history._replace(mode=ClaimMode.MISS)
         load.until = now + min(busy.remaining, math.inf if self.subscribed else _LOOK_AGAIN_AFTER)
-        if history.rounds > _MOST_ROUNDS or load.owner.joins is Joins.NONE:
+        if history.rounds > _MOST_ROUNDS or load.owner.joins is _NONE:
             self._end(load, history._replace(mode=None))
         elif heard is not None:
             self._hear(load, heard)
@@ -473,7 +484,7 @@ class LoadTable:
         batch A:  holds 1 and 2; the loader needs 3, the parent of 1
         batch B:  holds 3 and 4; the loader needs 2, the parent of 4
         """
-        waiter.joins, waiter.joins_until = Joins.NONE, math.inf
+        waiter.joins, waiter.joins_until = _NONE, math.inf
         for load in [it for it in waiter.loads if it.owner is not waiter or it.state is WAITING]:
             self._send_round(load, [waiter], FIRST)
 
@@ -528,8 +539,8 @@ class LoadTable:
             elif isinstance(shared, Loaded) or load.entries.keys() <= waiter.call.entries.keys():
                 in_time = waiter.began < load.began
                 self._answer(load, waiter, shared, load.entries if in_time else confirmed)
-            elif waiter.joins is Joins.ANY:  # The error may be about an id that it did not ask for.
-                waiter.joins = Joins.SUBSETS
+            elif waiter.joins is _ANY:  # The error may be about an id that it did not ask for.
+                waiter.joins = _SUBSETS
 
     def _answer(
         self, load: Load, waiter: Waiter, result: Result, allowed: Collection[bytes]
@@ -592,7 +603,7 @@ class LoadTable:
         if names := waiter.again:
             waiter.again = None
             if waiter.refusals >= _MOST_ROUNDS:
-                waiter.joins, waiter.histories = Joins.NONE, dict.fromkeys(names, History(None))
+                waiter.joins, waiter.histories = _NONE, dict.fromkeys(names, History(None))
             self.join(waiter, {name: waiter.call.entries[name] for name in names})
         else:
             if waiter.lender:

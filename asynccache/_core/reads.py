@@ -160,7 +160,7 @@ class Reader:
         if value is ABSENT:
             return Missing("another type", raw)
         if (fresh_for := fresh_until - reply.now) <= 0:
-            return Stale(value, raw, self.clock() + fresh_for)
+            return _new(Stale, (value, raw, self.clock() + fresh_for))
         if not fresh_for > 0:  # NaN. The checksum does not cover the deadline.
             return Missing("damaged", raw)
         if version and self.local:

@@ -107,12 +107,9 @@ class Waiter:
         """The table's `moment` when the call began."""
         self.since = now
         self.timeout = timeout
+        self.deadline = now + timeout
         self.loads: dict[Load, None] = {}
         self.answers: list[tuple[Result, Collection[bytes]]] = []
-
-    @property
-    def deadline(self) -> float:
-        return self.since + self.timeout
 
 
 class Load(Permit):

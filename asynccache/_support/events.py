@@ -136,10 +136,11 @@ class Meter:
 
     def count(self, kind: EventKind, times: int = 1) -> None:
         """Add to the counter of this kind, and report an event for each."""
-        counter = _COUNTER[kind]
-        setattr(self.stats, counter, getattr(self.stats, counter) + times)
-        for _ in range(times) if self.callbacks else ():
-            self._observers.emit(Event(kind, self.name))
+        counter, stats = _COUNTER[kind], self.stats
+        setattr(stats, counter, getattr(stats, counter) + times)
+        if self.callbacks:
+            for _ in range(times):
+                self._observers.emit(Event(kind, self.name))
 
     def record(
         self, kind: EventKind, duration: float | None = None, error: BaseException | None = None
