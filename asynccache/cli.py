@@ -13,10 +13,13 @@ from importlib.metadata import version
 from typing import Any, NamedTuple, NoReturn
 
 from asynccache import Cache, CacheError, CacheUnavailable
+from asynccache._support.durations import as_seconds
 from asynccache.cdc import command as cdc
 
 FINE, FAILED, BAD_USAGE, NO_ENTRY = 0, 1, 2, 3
-_SERVER_URL = re.compile(r"\s*(?:(?:rediss?(?:\+\w+)?|unix)://|[\w+]+://[^/]*:.*@)")
+_SERVER_URL = re.compile(
+    r"\W*(?:(?:(?:redis|valkey)s?(?:\+\w+)?|unix)://|[\w+]+://[^/]*:.*@)", re.I
+)
 _QUOTED_WORD = r"((?:choice:|value:|explicit argument) |option: [\w-]*=).*?(?= \(choose|$)"
 
 
@@ -123,7 +126,7 @@ async def _act(arguments: argparse.Namespace) -> _Outcome:
     url = arguments.url or os.environ.get("ASYNCCACHE_URL", "")
     if not url:
         raise ValueError("give the Redis URL with --url, or in ASYNCCACHE_URL")
-    if url.strip() == "memory://":
+    if re.match(r"\W*memory:", url, re.IGNORECASE):
         raise ValueError("memory:// is private to each process; give the URL of a Redis")
     cache = Cache(url, namespace=arguments.namespace, redis_timeout=arguments.timeout)
     outcome: _Outcome = await arguments.action(cache, arguments)
@@ -134,6 +137,13 @@ async def _act(arguments: argparse.Namespace) -> _Outcome:
 def _printable(line: str) -> str:
     """Names come from the application's users, and must not steer the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
+
+
+def _duration(text: str) -> float:
+    try:
+        return as_seconds("timeout", text)
+    except ValueError:  # Its message repeats the text.
+        raise argparse.ArgumentTypeError("write a duration, such as 2, 500ms or 1m") from None
 
 
 class _Parser(argparse.ArgumentParser):
@@ -193,7 +203,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     options: list[tuple[str, dict[str, Any], str]] = [
         ("--url", {}, "the Redis URL (default: $ASYNCCACHE_URL, which keeps it out of ps)"),
         ("--namespace", {}, "the cache's namespace (default: $ASYNCCACHE_NAMESPACE, or cache)"),
-        ("--timeout", {"type": float, "metavar": "SECONDS"}, "for each operation (default: 2)"),
+        ("--timeout", {"type": _duration}, "for each operation, such as 500ms (default: 2s)"),
         ("--json", {"action": "store_true"}, "print JSON, errors included"),
     ]
     for flag, settings, meaning in options:

@@ -157,6 +157,9 @@ def test_an_unreachable_redis_fails_every_command(words):
         ("clear --timeout redis://app:hunter2@host", "--timeout"),
         ("clear --namespace {x}", "namespace must"),
         ("clear --timeout 0", "positive"),
+        ("clear --timeout hunter2", "such as 2, 500ms"),
+        ("clear --url memory://?max_size=1GB", "private to each process"),
+        ("invalidate valkeys://host?password=hunter2", "--url"),
     ],
 )
 async def test_bad_usage(run, words, expected):
@@ -164,6 +167,12 @@ async def test_bad_usage(run, words, expected):
     assert status == 2
     assert expected in text
     assert "hunter2" not in text
+
+
+async def test_it_takes_the_same_urls_and_durations(run, url):
+    url = url.replace("redis", "valkey") + "?max_connections=5&ssl=false"
+    status, text = await run("locks", "--url", f'"{url}"', "--timeout", "1500ms")
+    assert (status, text[:15]) == (0, "No lock is held")
 
 
 async def test_no_url(run, monkeypatch):

@@ -20,6 +20,7 @@ from asynccache._redis.breaker import Breakers
 from asynccache._redis.endpoint import Target
 from asynccache._store.memory.backend import MemoryBackend
 from asynccache._store.memory.table import Table
+from asynccache._store.memory.url import InMemory
 from asynccache._store.protocols import NO_DURABLES, Backend
 from asynccache._store.redis.backend import RedisBackend
 from asynccache._support.clock import monotonic
@@ -32,13 +33,14 @@ class Lifetime:
 
     def __init__(
         self,
-        target: Target | None,
+        target: Target | InMemory | None,
         settings: Settings,
         observers: Observers,
         clock: Callable[[], float] = monotonic,
     ) -> None:
+        """No `target` means `memory://`."""
         self.settings = settings
-        self._target = target
+        self._target = target or InMemory()
         self._observers = observers
         self._clock = clock
         self._start()
@@ -51,8 +53,8 @@ class Lifetime:
             RedisBackend(
                 self._target, given.namespace, given.redis_timeout, given.trust_replicas, breakers
             )
-            if self._target
-            else MemoryBackend(clock, breakers)
+            if isinstance(self._target, Target)
+            else MemoryBackend(clock, breakers, self._target.max_size)
         )
         self.local = LocalCache(given.local, clock, self._observers) if given.local else None
         self.limiter = LoadLimiter(
@@ -63,7 +65,7 @@ class Lifetime:
         )
         breakers.watcher = HealthWatcher(given, self._observers, self.limiter, self.invalidator)
         self.engines: dict[asyncio.AbstractEventLoop, Engine] = {}
-        self.own_buckets = MemoryBuckets(Table(clock))
+        self.own_buckets = MemoryBuckets(Table(clock, InMemory.max_size))
         """For rate limiters, while Redis is unavailable."""
 
     def engine(self) -> Engine:
@@ -126,7 +128,7 @@ class Lifetime:
             self.invalidator.queue(names, NO_DURABLES, doubt=self.settings.redis_timeout)
 
     def _place(self) -> object:
-        if (target := self._target) is None:
+        if not isinstance(target := self._target, Target):
             return self
         addresses = {each.address for each in target.seeds or [target.endpoint]}
         return addresses, target.service, target.db, self.settings.namespace

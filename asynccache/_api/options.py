@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from types import EllipsisType
 from typing import Any, TypeAlias, TypedDict
 
+from asynccache._api.targets import Url as Url
+from asynccache._api.targets import check_url as check_url
 from asynccache._api.templates import KeyTemplate, TagTemplate
 from asynccache._bloom.bitmap import MAX_BYTES, first_layer, layer_size
 from asynccache._core.atomics import LARGEST
@@ -16,12 +18,10 @@ from asynccache._core.settings import Settings
 from asynccache._keys.names import UNTAGGED, Tags, entry_names, function_tag, tag_name
 from asynccache._keys.template import Template
 from asynccache._locks.hold import Terms
-from asynccache._redis.endpoint import Target, parse_target
 from asynccache._support import checks
 from asynccache._support.checks import Duration
 
 Ttl: TypeAlias = Duration | Callable[[Any], Duration]
-Url: TypeAlias = str
 
 
 class CacheOptions(TypedDict, total=False):
@@ -66,19 +66,6 @@ def check_settings(options: CacheOptions) -> Settings:
         max_value_size=checks.count("max_value_size", options["max_value_size"]),
         trust_replicas=checks.flag("trust_replicas", options["trust_replicas"]),
     )
-
-
-def check_url(url: Url, redis_options: Mapping[str, Any] | None) -> Target | None:
-    """The Redis that the URL names, or None for `memory://`."""
-    url = checks.text("url", url).strip()
-    if url == "memory://":
-        return None
-    if not re.match(r"(rediss?(\+sentinel|\+cluster)?|unix)://", url, re.IGNORECASE):
-        raise ValueError(
-            "The URL must be memory://, or start with redis://, rediss://, unix://, "
-            "redis+sentinel:// or redis+cluster://, as in redis://localhost:6379/0"
-        )
-    return parse_target(url, redis_options or {})
 
 
 def check_terms(

@@ -8,6 +8,7 @@ from asynccache._api import options
 from asynccache._api.cache import Cache
 from asynccache._locks.lock import Lock, Locksmith
 from asynccache._locks.majority import Majority
+from asynccache._redis.endpoint import Target
 from asynccache._support import checks
 from asynccache._support.checks import Duration
 from asynccache._support.events import Event, Meter
@@ -21,19 +22,19 @@ class Redlock:
 
     def __init__(
         self,
-        urls: Iterable[str],
+        urls: Iterable[options.Url],
         *,
         namespace: str = "cache",
         redis_timeout: Duration = 1,
         redis_options: Mapping[str, Any] | None = None,
     ) -> None:
-        given = checks.texts("urls", urls)
+        given = checks.collection("urls", urls)
         if len(given) < 3:
             raise ValueError("Redlock needs at least three servers. For one, use cache.lock(...).")
         seen = set()
         for url in given:
             target = options.check_url(url, redis_options)
-            if target is None or target.kind != "single":
+            if not isinstance(target, Target) or target.kind != "single":
                 raise ValueError("Each of Redlock's URLs must name one server, as redis:// does")
             if (address := target.endpoint.address.lower()) in seen:
                 raise ValueError(

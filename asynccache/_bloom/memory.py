@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 
 from asynccache._bloom.bitmap import HASH_SIZE, Bitmap, split
 from asynccache._keys.names import sibling
+from asynccache._store.memory.rows import Rank
 from asynccache._store.memory.table import Table
+from asynccache._support.errors import CacheUnavailable
 
 _RECENT = 8192 * HASH_SIZE
 _RECENT_FOR = 60.0
@@ -35,15 +37,23 @@ class MemoryFilters:
             journal.hashes += hashes
             if journal.builder is None:
                 self._rest(name, journal)
+            else:
+                self._keep_journal(name, journal, table.remaining(sibling(b"j", name)))
             if (bitmap := table.get(name)) is not None:
                 for digest in split(hashes):
                     bitmap.add(digest)
+                try:
+                    self._keep_bitmap(name, bitmap)
+                except (
+                    CacheUnavailable
+                ):  # It has outgrown the store. A missing filter says "maybe".
+                    table.delete(name)
 
     async def begin(self, name: bytes, token: bytes) -> None:
         with self._table as table:
-            journal = table.get(row := sibling(b"j", name)) or _Journal()
+            journal = table.get(sibling(b"j", name)) or _Journal()
             journal.builder = token
-            table.set(row, journal, _REBUILD_FOR)
+            self._keep_journal(name, journal, _REBUILD_FOR)
 
     async def install(self, name: bytes, token: bytes, bitmap: Bitmap) -> bool:
         replayed = known = 0
@@ -60,7 +70,7 @@ class MemoryFilters:
                     bitmap.add(digest)
                 replayed += len(hashes)
                 if replayed == size:
-                    table.set(name, bitmap, math.inf)
+                    self._keep_bitmap(name, bitmap)
                     self._rest(name, journal)
                     return True
             await asyncio.sleep(0)
@@ -73,4 +83,11 @@ class MemoryFilters:
     def _rest(self, name: bytes, journal: _Journal) -> None:
         journal.builder = None
         del journal.hashes[:-_RECENT]
-        self._table.set(sibling(b"j", name), journal, _RECENT_FOR)
+        self._keep_journal(name, journal, _RECENT_FOR)
+
+    def _keep_bitmap(self, name: bytes, bitmap: Bitmap) -> None:
+        self._table.set(name, bitmap, math.inf, Rank.DURABLE, sum(map(len, bitmap.layers)))
+
+    def _keep_journal(self, name: bytes, journal: _Journal, life: float) -> None:
+        """It is pinned, as a rebuild without it could leave out an item that exists."""
+        self._table.set(sibling(b"j", name), journal, life, Rank.PINNED, len(journal.hashes))

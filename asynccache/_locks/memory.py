@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from asynccache._keys.names import sibling, text_of
 from asynccache._locks.store import OFFER_WINDOW, Attempt, HeldLock
+from asynccache._store.memory.rows import Rank
 from asynccache._store.memory.table import Table
 from asynccache._store.protocols import Message
 from asynccache._support.tokens import OWNER_SIZE, place_of
@@ -34,19 +35,20 @@ class MemoryLocks:
             state = table.get(name) or self._offer(name, token)
             if state is None or state.token == token:
                 fence = max((table.get(_FENCE) or 0) + 1, time.time_ns() // 1000)
-                table.set(_FENCE, fence, math.inf)
-                table.set(name, _State(token, held=True), lease)
+                table.set(_FENCE, fence, math.inf, Rank.PINNED)
+                table.set(name, _State(token, held=True), lease, Rank.PINNED)
                 waiters.pop(token, None)
                 return Attempt(fence, lease, was_queued)
             if queue:
                 waiters.setdefault(token, False)
-                table.set(sibling(b"q", name), waiters, table.remaining(name) + _QUEUE_MARGIN)
+                life = table.remaining(name) + _QUEUE_MARGIN
+                table.set(sibling(b"q", name), waiters, life, Rank.PINNED)
             return Attempt(0, table.remaining(name), was_queued)
 
     async def renew(self, name: bytes, token: bytes, lease: float) -> bool:
         with self._table as table:
             if held := table.get(name) == _State(token, held=True):
-                table.set(name, _State(token, held=True), lease)
+                table.set(name, _State(token, held=True), lease, Rank.PINNED)
             return bool(held)
 
     async def release(self, name: bytes, token: bytes) -> bool:
@@ -95,6 +97,6 @@ class MemoryLocks:
         if first == caller:
             return None
         waiters[first] = True
-        self._table.set(name, state := _State(first, held=False), OFFER_WINDOW)
+        self._table.set(name, state := _State(first, held=False), OFFER_WINDOW, Rank.PINNED)
         self._table.publish(Message.OFFERED, name + first)
         return state

@@ -1,7 +1,11 @@
 """Token buckets in memory."""
 
 from asynccache._ratelimit.store import Verdict
+from asynccache._store.memory.rows import Rank
 from asynccache._store.memory.table import Table
+
+_SIZE = 104
+"""Of a tuple of two floats."""
 
 
 class MemoryBuckets:
@@ -15,5 +19,5 @@ class MemoryBuckets:
             level = min(burst, before + (now - at) * rate)
             if level < cost:
                 return Verdict(False, level)
-            table.set(name, (level - cost, now), (burst - level + cost) / rate)
+            table.set(name, (level - cost, now), (burst - level + cost) / rate, Rank.DURABLE, _SIZE)
             return Verdict(True, level - cost)

@@ -2,26 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any
 
-Duration: TypeAlias = float | timedelta
+from asynccache._support.durations import Duration as Duration
+from asynccache._support.durations import as_seconds as as_seconds
 
 LONGEST = 100 * 365 * 86_400.0
 """The longest finite duration, in seconds. It keeps deadlines exact in Lua's numbers."""
-
-
-def as_seconds(name: str, value: object) -> float:
-    """Any duration, of either sign."""
-    if isinstance(value, timedelta):
-        return value.total_seconds()
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{name} must be seconds or a timedelta, not {type(value).__name__}")
-    if isinstance(value, int):
-        return float(max(-(10**18), min(value, 10**18)))  # Larger ones may not fit a float.
-    if math.isnan(value):
-        raise ValueError(f"{name} must be seconds or a timedelta, not NaN")
-    return float(value)
 
 
 def seconds(name: str, value: object, *, zero: bool = False, endless: bool = False) -> float:

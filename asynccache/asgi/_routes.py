@@ -9,6 +9,7 @@ from typing import TypeAlias
 from uuid import UUID
 
 from asynccache import TagTemplate
+from asynccache._support.durations import Duration, as_seconds
 from asynccache.asgi._protocol import Namer
 
 _LONGEST = timedelta(days=365).total_seconds()
@@ -35,9 +36,9 @@ class Rule:
 
     def __init__(
         self,
-        ttl: float | timedelta,
+        ttl: Duration,
         *,
-        stale_for: float | timedelta = 0,
+        stale_for: Duration = 0,
         tags: Iterable[str] = (),
         user: Namer | None = None,
     ) -> None:
@@ -53,7 +54,7 @@ class Rule:
         self.user = user
 
 
-Rules: TypeAlias = Mapping[str, Rule | float | timedelta | None]
+Rules: TypeAlias = Mapping[str, Rule | Duration | None]
 
 
 class Pattern:
@@ -169,10 +170,7 @@ def _spellings(text: str) -> list[str]:
 
 
 def _seconds(name: str, value: object) -> float:
-    if isinstance(value, timedelta):
-        value = value.total_seconds()
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{name} must be seconds or a timedelta, not {type(value).__name__}")
-    if not 0 <= value <= _LONGEST:  # Clients choose the URLs, so every entry has to expire.
+    seconds = as_seconds(name, value)
+    if not 0 <= seconds <= _LONGEST:  # Clients choose the URLs, so every entry has to expire.
         raise ValueError(f"{name} must be between zero and a year, not {value}")
-    return value
+    return seconds

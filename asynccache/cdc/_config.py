@@ -188,7 +188,7 @@ def _database(section: _Section) -> Database:
 def _cache(section: _Section) -> dict[str, Any]:
     section.allow(*_ADDRESS, "namespace", "redis_timeout", "trust_replicas")
     key, url = section.url("redis://localhost:6379/0")
-    if url.lower().startswith("memory:"):
+    if re.match(r"\W*memory:", url, re.IGNORECASE):
         section.fail(key, "memory:// is private to one process. Use the application's Redis URL.")
     options = {
         "namespace": section.required("namespace", 'namespace = "cache", like the application'),

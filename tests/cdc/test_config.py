@@ -57,6 +57,15 @@ def test_a_table_in_another_schema(write, header):
     assert config.rules[1].locate("shop") == ("sales", "prices")
 
 
+async def test_the_cache_takes_the_same_urls_and_durations(write, url):
+    url = url.replace("redis", "valkey") + "?max_connections=5"
+    text = EXAMPLE.replace("redis://localhost:6379/0", url)
+    config = load_config(write(text.replace("[cache]", '[cache]\nredis_timeout = "1500ms"')))
+    async with config.cache() as cache:
+        assert await cache.invalidate("product:1")
+        assert cache._lifetime.settings.redis_timeout == 1.5
+
+
 def test_an_applications_url_from_the_environment(write, monkeypatch):
     monkeypatch.setenv("DATABASE_URL", "mysql+asyncmy://app@db/shop\n")
     database = load_config(write(EXAMPLE.replace(URL, 'url_env = "DATABASE_URL"'))).database
@@ -71,7 +80,8 @@ def test_an_applications_url_from_the_environment(write, monkeypatch):
         ('namespace = "shop"', 'name = "shop"', "cache.name", "at the top of the file"),
         ('namespace = "shop"', "", "cache.namespace", "like the application"),
         ('namespace = "shop"', 'namespace = "a b"', "cache.namespace", "letters, digits"),
-        ("[cache]", '[cache]\nredis_timeout = "1"', "cache.redis_timeout", "seconds"),
+        ("[cache]", '[cache]\nredis_timeout = "1x"', "cache.redis_timeout", "seconds"),
+        ("redis://localhost:6379/0", "memory://?max_size=1GB", "cache.url", "application's Redis"),
         ("[cache]", '[cache]\ntrust_replicas = "no"', "cache.trust_replicas", "true or false"),
         ("redis://localhost:6379/0", "memory://", "cache.url", "application's Redis"),
         ("redis://localhost:6379", f"redis://:{SECRET}@localhost:x", "cache.url", "redis://"),

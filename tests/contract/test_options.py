@@ -23,7 +23,9 @@ BAD_DURATIONS = [
     (ValueError, math.nan),
     (ValueError, 1e30),
     (ValueError, 2**64),
-    (TypeError, "60"),
+    (ValueError, "60 parsecs"),
+    (ValueError, "-1s"),
+    (TypeError, b"60"),
     (TypeError, True),
 ]
 BAD_TTLS = [*BAD_DURATIONS, (ValueError, 0), (ValueError, math.inf), (TypeError, None)]
@@ -190,7 +192,7 @@ async def test_a_ttl_function_must_return_a_duration(cache):
         "redis://:hunter2@[::1",
         "redis://:hunter2@localhost?db=zero",
         "redis://:hunter2@localhost?no_such_setting=1",
-        '"redis://:hunter2@localhost"',
+        '"redis://:hunter2@localhost',
         "unix://",
     ],
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 import pytest
+import redis.asyncio
 from redis.credentials import CredentialProvider
 
 from asynccache import Misconfigured
@@ -39,14 +40,14 @@ def no_secret_is_logged(caplog):
 
 @pytest.fixture
 def connect(secured, make_cache):
-    def connect(kind, password=PASSWORD, extra=None, namespace="shop", **options):
+    def connect(kind, password=PASSWORD, extra=None, namespace="shop", host=HOST, **options):
         login = f"app:{quote(password, safe='')}@" if password else ""
         watcher = f"sentinel_username=watcher&sentinel_password={SENTINEL_PASSWORD}"
         url = {
-            "tls": f"rediss://{login}{HOST}:{secured.primary}/1",
+            "tls": f"rediss://{login}{host}:{secured.primary}/1",
             "unix": f"unix://{login}{secured.socket}?db=2",
-            "sentinel": f"rediss+sentinel://{login}{HOST}:{secured.sentinel}/main/3?{watcher}",
-            "cluster": f"rediss+cluster://{login}{HOST}:{secured.nodes[0]}",
+            "sentinel": f"rediss+sentinel://{login}{host}:{secured.sentinel}/main/3?{watcher}",
+            "cluster": f"rediss+cluster://{login}{host}:{secured.nodes[0]}",
         }[kind]
         settings = ({} if kind == "unix" else secured.tls) | (extra or {})
         return make_cache(url, namespace=namespace, redis_options=settings, **options)
@@ -166,6 +167,59 @@ async def test_a_certificate_that_is_not_trusted_is_an_outage(connect, kind, tmp
     assert await cached_row(cache, Origin())() == 1
     assert cache.status().redis == "down"
     assert "certificate verify failed" in caplog.text.lower()
+
+
+@pytest.fixture
+def client_of(secured):
+    def client_of(kind, host=HOST, library=redis.asyncio, **login):
+        login, tls = (
+            login or {"username": "app", "password": PASSWORD},
+            {"ssl": True, **secured.tls},
+        )
+        if kind == "unix":
+            return library.Redis(unix_socket_path=secured.socket, db=2, **login)
+        if kind == "cluster":
+            node = redis.asyncio.cluster.ClusterNode(HOST, secured.nodes[0])
+            client = library.RedisCluster(startup_nodes=[node], **login, **tls)
+            for each in (node, *client.nodes_manager.startup_nodes.values()):
+                each.host = host  # redis-py would turn localhost into its address.
+            return client
+        if kind == "sentinel":
+            watcher = {"username": "watcher", "password": SENTINEL_PASSWORD, **tls}
+            manager = library.Sentinel([(host, secured.sentinel)], sentinel_kwargs=watcher)
+            return manager.master_for("main", db=3, **login, **tls)
+        return library.Redis(host=host, port=secured.primary, db=1, **login, **tls)
+
+    return client_of
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_a_client_gives_its_login_database_and_tls(connect, client_of, make_cache, kind):
+    clients = [client_of(kind), client_of(kind, credential_provider=Provider())]
+    if kind != "cluster":  # A synchronous one would connect, with commands that the user lacks.
+        clients.append(client_of(kind, library=redis))
+    for number, client in enumerate(clients):
+        assert await make_cache(client, namespace="shop").set("lent", number, ttl=60)
+        assert await connect(kind).get("lent") == number
+
+
+@pytest.mark.parametrize("kind", ["tls", "sentinel", "cluster"])
+@pytest.mark.parametrize("form", ["url", "client"])
+async def test_a_certificate_for_another_name_is_refused(
+    connect, client_of, make_cache, kind, form, caplog
+):
+    """The certificate is trusted, and names only the address that localhost leads to."""
+
+    def at_localhost(**extra):
+        if form == "url":
+            return connect(kind, extra=extra, host="localhost")
+        return make_cache(client_of(kind, "localhost"), namespace="shop", redis_options=extra)
+
+    assert not await at_localhost().get("named")
+    assert "not valid for 'localhost'" in caplog.text
+    assert await at_localhost(ssl_check_hostname=False).set("named", 1, ttl=60)
+    unverified = at_localhost(ssl_cert_reqs="CERT_NONE", ssl_ca_certs=None)
+    assert await unverified.get("named") == 1
 
 
 async def test_without_info_or_channels_it_caches_and_warns(secured, connect, caplog):

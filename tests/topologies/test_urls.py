@@ -1,8 +1,12 @@
 """What URLs mean, and what is said about bad ones. Nothing here connects."""
 
+import ssl
 import traceback
 
+import httpx
 import pytest
+from pydantic import AnyUrl, RedisDsn, Secret, SecretStr
+from redis.asyncio import SSLConnection
 
 from asynccache import Cache
 from asynccache._api.options import check_url
@@ -19,6 +23,19 @@ from asynccache._api.options import check_url
         ("Rediss+Sentinel://a:1, [::1]:2,a:1/a%2Fb/5/", "sentinel", ["a:1", "::1:2"], 5, "a/b"),
         ("redis+cluster://a,b:1", "cluster", ["a:6379", "b:1"], 0, ""),
         ("rediss+cluster://a/0?client_name=web", "cluster", ["a:6379"], 0, ""),
+        ("valkey://h/1", "single", ["h:6379"], 1, ""),
+        ("valkeys+sentinel://a/main/2", "sentinel", ["a:26379"], 2, "main"),
+        ("valkey+cluster://a,b", "cluster", ["a:6379", "b:6379"], 0, ""),
+        ("async+redis://h/1?db=2", "single", ["h:6379"], 2, ""),
+        ("redis+socket:///run/a.sock?virtual_host=3", "single", ["/run/a.sock"], 3, ""),
+        ("redis+unix:///run/a.sock?max_connections=3", "single", ["/run/a.sock"], 0, ""),
+        ('\ufeff"redis://h/1"\r\n', "single", ["h:6379"], 1, ""),
+        ("'redis://h/1'", "single", ["h:6379"], 1, ""),
+        (RedisDsn("redis://h"), "single", ["h:6379"], 0, ""),
+        (AnyUrl("redis+sentinel://a:1/main"), "sentinel", ["a:1"], 0, "main"),
+        (SecretStr("redis://h/1"), "single", ["h:6379"], 1, ""),
+        (Secret(RedisDsn("rediss://h:1/2")), "single", ["h:1"], 2, ""),
+        (httpx.URL("redis://h/1"), "single", ["h:6379"], 1, ""),
     ],
 )  # fmt: skip
 def test_forms(url, kind, addresses, db, service):
@@ -32,6 +49,51 @@ def test_forms(url, kind, addresses, db, service):
 def test_passwords(place, typed, meant):
     settings = check_url("redis" + place % f"me:{typed}", None).endpoint.settings
     assert (settings["username"], settings["password"]) == ("me", meant)
+
+
+def test_a_password_in_a_dsn_or_the_query_is_decoded_once():
+    for url in (RedisDsn("redis://:a%2525@h"), "redis://h?password=a%2525"):
+        assert check_url(url, None).endpoint.connection().password == "a%25"
+
+
+@pytest.mark.parametrize(
+    ("url", "options", "expected"),
+    [
+        ("rediss://h", {}, "verified"),
+        ("valkeys://h", {"ssl": True}, "verified"),
+        ("redis://h?ssl=True", {}, "verified"),
+        ("redis+cluster://h?tls=1", {}, "verified"),
+        ("redis+sentinel://h/main", {"ssl": "yes"}, "verified"),
+        ("rediss://h?ssl_cert_reqs=CERT_REQUIRED", {}, "verified"),
+        ("rediss://h?ssl_cert_reqs=", {"ssl_check_hostname": None}, "verified"),
+        ("rediss://h?ssl_cert_reqs=none", {"ssl_cert_reqs": ssl.CERT_REQUIRED}, "verified"),
+        ("rediss://h?ssl_check_hostname=off&ssl_min_version=771", {}, "any name"),
+        ("rediss://h", {"ssl_check_hostname": "False"}, "any name"),
+        ("rediss://h?ssl_cert_reqs=CERT_NONE", {}, "unverified"),
+        ("rediss://h?ssl_cert_reqs=ssl.CERT_NONE", {}, "unverified"),
+        ("rediss://h?ssl_cert_reqs=None&ssl_check_hostname=true", {}, "unverified"),
+        ("rediss://h?ssl_cert_reqs=0", {}, "unverified"),
+        ("rediss://h", {"ssl_cert_reqs": None}, "unverified"),
+        ("rediss://h", {"ssl_cert_reqs": ssl.CERT_NONE}, "unverified"),
+        ("redis://h?ssl=false", {"ssl_cert_reqs": "required"}, "plain"),
+        ("redis://h", {"ssl_cert_reqs": None, "ssl_check_hostname": False}, "plain"),
+    ],
+)
+def test_tls_options(url, options, expected):
+    target = check_url(url, options)
+    for connection in (each.connection() for each in (target.endpoint, *target.seeds)):
+        assert isinstance(connection, SSLConnection) == (expected != "plain")
+        if expected != "plain":
+            context = connection.ssl_context.get()
+            assert context.check_hostname == (expected == "verified")
+            assert (context.verify_mode == ssl.CERT_NONE) == (expected == "unverified")
+
+
+def test_options_that_mean_nothing_here_are_ignored():
+    query = "max_connections=9&timeout=5s&decode_responses=True&retry_on_timeout=1&family=6"
+    options = {"health_check_interval": 30, "protocol": 3, "read_from_replicas": True}
+    plain = check_url("redis://h", None).endpoint.settings
+    assert check_url(f"redis://h?{query}", options).endpoint.settings == plain
 
 
 def test_sentinels_get_only_their_own_credentials():
@@ -59,7 +121,17 @@ def test_sentinels_get_only_their_own_credentials():
         ("redis://me:123?s3cret=x@h", "Percent-encode"),
         ("redis://me:123/s3cret@h", "Percent-encode"),
         ("redis://me:123#s3cret@h", "Percent-encode"),
-        ("redis://:s3cret@h?ssl=true", "Start it with rediss"),
+        ("rediss://:s3cret@h?ssl=false", "Remove ssl"),
+        ("unix://:s3cret@/a.sock?ssl=true", "Remove ssl"),
+        ("redis://:s3cret@h?ssl=maybe", "true or false"),
+        ("rediss://:s3cret@h?ssl_cert_reqs=s3cret", "required, optional or none"),
+        ("redis://:s3cret@h?ssl_cert_reqs=required", "Start it with rediss"),
+        ("redis://:s3cret@h?connection_class=Mine", "must be a class"),
+        ("redis://:s3cret@${HOST}", "nothing has expanded"),
+        ("redis://:s3cret@a/0,redis://:s3cret@b/0", "only the primary's"),
+        ("sentinel://:s3cret@a:1/0;sentinel://:s3cret@b:1/0", r"redis\+sentinel://"),
+        (SecretStr("redis://:s3cret@h:port"), "host or port"),
+        ('""', "check that it is set"),
         ("redis://:s3cret@h?ssl_ca_certs=ca.pem", "Start it with rediss"),
         ("rediss://:s3cret@h?ssl_ca_certs=/no/such.pem", "ssl_ca_certs names a file"),
         ("redis://h?sentinel_password=s3cret", r"only for a redis\+sentinel://"),

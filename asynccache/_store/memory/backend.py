@@ -13,8 +13,8 @@ from asynccache._support.events import Check
 class MemoryBackend:
     deposed_for = 0.0
 
-    def __init__(self, clock: Callable[[], float], breakers: Breakers) -> None:
-        self.table = Table(clock)
+    def __init__(self, clock: Callable[[], float], breakers: Breakers, max_size: int) -> None:
+        self.table = Table(clock, max_size)
         self.breaker = breakers.shards[SOLE]
 
     def open(self, *, drops: bool = False) -> "MemoryStore":
@@ -41,7 +41,8 @@ class MemoryStore:
         self._breaker.probed(self.table.outage)
 
     async def examine(self) -> list[Check]:
-        return [Check("connection", "warning", "memory:// is private to each process")]
+        used = f"holds {self.table.size:,} of at most {self.table.max_size:,} bytes"
+        return [Check("connection", "warning", f"memory:// is private to each process, and {used}")]
 
     def shut_down(self) -> None:
         for listener in self.listeners:

@@ -3,12 +3,14 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from zlib import crc32
 
 from asynccache._keys.names import DURABLE, Tags, Values, is_entry, sibling
 from asynccache._redis.batch import Reply
+from asynccache._store.memory.rows import Rank
 from asynccache._store.memory.table import Table
 from asynccache._store.protocols import (
     BACKOFF_MEMORY,
@@ -37,17 +39,29 @@ _EPOCH = bytes(4)
 @dataclass(slots=True)
 class _Lease:
     holders: list[bytes]
+    tags: Tags
     waited: bool = False
 
 
-class _Rows:
+def _tags_of(raw: bytes) -> Sequence[bytes]:
+    return Tags.from_label(entry.label).names if (entry := parse(raw)) else ()
+
+
+def _outcome(operation: Callable[..., T], row: Sequence[Any]) -> T | CacheError:
+    try:
+        return operation(*row)
+    except CacheUnavailable as error:  # There is no room for this row, but may be for the others.
+        return error.with_traceback(None)
+
+
+class _Operations:
     def __init__(self, table: Table) -> None:
         self._table = table
 
     def _each(self, operation: Callable[..., T], rows: Sequence[Any]) -> list[T | CacheError]:
         try:
             with self._table:
-                return [operation(*row) for row in rows]
+                return [_outcome(operation, row) for row in rows]
         except CacheUnavailable as error:
             return [error] * len(rows)
 
@@ -62,7 +76,12 @@ class _Rows:
 
     def _write(self, name: bytes, body: bytes, ttl: Ttl) -> None:
         fresh, kept = ttl
-        self._table.set(name, with_deadline(body, self._table.now() + fresh), kept)
+        self._store(name, with_deadline(body, self._table.now() + fresh), kept)
+
+    def _store(self, name: bytes, raw: bytes, life: float) -> None:
+        tags = _tags_of(raw)
+        rank = Rank.DURABLE if DURABLE in tags else Rank.COPY
+        self._table.set(name, raw, life, rank, len(raw), tags)
         self._end_lease(name, Message.STORED)
 
     def _stamp(self, tags: Tags, keep: float) -> bytes:
@@ -70,11 +89,11 @@ class _Rows:
         versions = [table.get(name) or b"1" + _EPOCH + os.urandom(8) for name in tags.names]
         for name, version in zip(tags.names, versions, strict=True):
             if table.remaining(name) < keep:
-                table.set(name, version, keep)
+                table.set_tag(name, version, keep)
         return b"".join(versions)
 
 
-class MemoryEntries(_Rows):
+class MemoryEntries(_Operations):
     """Nothing is announced to local tiers: the only one is this process's, which knows."""
 
     async def read(self, name: bytes, others: Values, /) -> Reply:
@@ -103,8 +122,7 @@ class MemoryEntries(_Rows):
             if not (raw.endswith(found + digits) and re.fullmatch(rb"-?\d+", digits)):
                 return None
             checked = b"%b%d" % (wanted, total := int(digits) + by)
-            table.set(name, raw[:8] + crc32(checked).to_bytes(4) + checked, table.remaining(name))
-            self._end_lease(name, Message.STORED)
+            self._store(name, raw[:8] + crc32(checked).to_bytes(4) + checked, table.remaining(name))
             return total
 
     async def delete(self, rows: Sequence[Delete]) -> list[bytes | CacheError]:
@@ -127,15 +145,15 @@ class MemoryEntries(_Rows):
             table.delete(name)
         elif not is_entry(name):
             generation = (int.from_bytes(found[-2:]) + 1) % 2**16
-            table.set(name, found[:-2] + generation.to_bytes(2), table.remaining(name))
-        elif not ((entry := parse(found)) and DURABLE in Tags.from_label(entry.label).names):
+            table.set_tag(name, found[:-2] + generation.to_bytes(2), table.remaining(name))
+        elif DURABLE not in _tags_of(found):
             table.delete(name)
         if is_entry(name):
             self._end_lease(name, Message.RELEASED)
         return identity
 
 
-class MemoryLeases(_Rows):
+class MemoryLeases(_Operations):
     """A lease's row holds a `_Lease`, or the count of failures during a back-off."""
 
     async def claim(
@@ -171,24 +189,24 @@ class MemoryLeases(_Rows):
         if mode != ClaimMode.FORCE and self._head(name) not in (b"", request[1:]):
             return Changed()
         *slow_holders, token = tokens.split(b" ")
-        held, lease, failures = table.get(row), _Lease([token]), 0
+        held, lease, failures = table.get(row), _Lease([token], tags), 0
         if not isinstance(held, _Lease):
             if mode == ClaimMode.REFRESH and (pause := table.remaining(row) - BACKOFF_MEMORY) > 0:
                 return Busy(b"", pause)
             failures = held or 0
         elif held.holders == slow_holders:
-            lease = _Lease([*slow_holders, token], waited=True)
+            lease = _Lease([*slow_holders, token], tags, waited=True)
         elif mode == ClaimMode.FORCE:
             lease.waited = held.waited
         else:
             held.waited |= mode != ClaimMode.REFRESH
             return Busy(b" ".join(held.holders), table.remaining(row))
-        table.set(row, lease, length)
+        self._hold(name, lease, length)
         return Granted(self._stamp(tags, length), failures)
 
     def _renew(self, name: bytes, tags: Tags, token: bytes, versions: bytes, length: float) -> bool:
         if held := self._held(name, token):
-            self._table.set(sibling(b"l", name), held, length)
+            self._hold(name, held, length)
         return bool(held) and self._stamp(tags, length) == versions
 
     def _release(self, name: bytes, tags: Tags, token: bytes, versions: bytes, *rest: Any) -> bool:
@@ -202,10 +220,15 @@ class MemoryLeases(_Rows):
         if forget:
             table.delete(name)
         if held.holders:
-            table.set(row, held, remaining)
+            self._hold(name, held, remaining)
         elif failures:
-            table.set(row, failures, pause + BACKOFF_MEMORY)
+            with suppress(CacheUnavailable):
+                table.set(row, failures, pause + BACKOFF_MEMORY, Rank.COPY)
         return self._stamp(tags, 1.0) == versions
+
+    def _hold(self, name: bytes, lease: _Lease, length: float) -> None:
+        """A lease keeps its load's tags too, or the result would count as invalidated."""
+        self._table.set(sibling(b"l", name), lease, length, Rank.PINNED, tags=lease.tags.names)
 
     def _held(self, name: bytes, token: bytes) -> _Lease | None:
         held = self._table.get(sibling(b"l", name))
