@@ -73,6 +73,7 @@ class Cache:
         outage_loads: int | None = None,
         max_queued_loads: int = 1000,
         max_value_size: int = 16 * 2**20,
+        compress: bool = False,
         trust_replicas: bool = False,
         redis_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -86,6 +87,7 @@ class Cache:
             outage_loads=outage_loads,
             max_queued_loads=max_queued_loads,
             max_value_size=max_value_size,
+            compress=compress,
             trust_replicas=trust_replicas,
             redis_options=redis_options,
         )

@@ -50,11 +50,11 @@ class Engine:
         tokens = Tokens()
         reader = Reader(store.entries, pending, local, clock, settings.trust_replicas)
         self._leases = Leases(
-            store, tasks, reader, limiter, invalidator, tokens.new, settings.load_lease, reap
+            store, tasks, reader, limiter, invalidator, tokens.new, settings, reap
         )
         self.table = table = self._leases.table
         self.site = site = Site(store, tasks, table)
-        self.driver = Driver(cache, settings, store, tasks, reader, table)
+        self.driver = Driver(cache, settings, store, tasks, reader, self._leases)
         self.writer = Writer(cache, settings, site, invalidator)
         self.atomics = Atomics(settings, site, reader, self.writer, invalidator)
         self.waiting = Waiting(store, tasks, tokens, invalidator.background.retry)

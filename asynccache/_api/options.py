@@ -35,6 +35,7 @@ class CacheOptions(TypedDict, total=False):
     max_queued_loads: int
     max_value_size: int
     trust_replicas: bool
+    compress: bool
     redis_options: Mapping[str, Any] | None
 
 
@@ -65,6 +66,7 @@ def check_settings(options: CacheOptions) -> Settings:
         max_queued_loads=checks.count("max_queued_loads", options["max_queued_loads"], least=0),
         max_value_size=checks.count("max_value_size", options["max_value_size"]),
         trust_replicas=checks.flag("trust_replicas", options["trust_replicas"]),
+        compress=checks.flag("compress", options["compress"]),
     )
 
 

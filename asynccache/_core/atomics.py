@@ -12,7 +12,7 @@ from asynccache._core.writer import Writer
 from asynccache._keys.names import DURABLE, UNTAGGED, Tags
 from asynccache._store.versions import identities
 from asynccache._support.errors import CacheError
-from asynccache._values.codec import PLAIN, Serializer, serializer_for
+from asynccache._values.codec import PLAIN, Serializer, is_identical, serializer_for
 from asynccache._values.entry import HEAD_SIZE, Entry, Packed, counter_prefix, pack_body, parse
 from asynccache._values.fidelity import Differs, compare
 
@@ -92,6 +92,7 @@ class Atomics:
         return found
 
     async def _swap(self, name: bytes, found: Found, value: Packed, ttl: float) -> bool:
+        value = self._settings.to_store(value, None)
         if len(value.payload) > (limit := self._settings.max_value_size):
             raise ValueError(f"The value is larger than max_value_size ({limit} bytes)")
         old = parse(found.raw) if isinstance(found, Fresh) else None
@@ -129,6 +130,7 @@ def _holds(found: Found, expected: Any) -> bool:
     """Whether `get` would give the expected value, which is None for no entry."""
     value = found.value if isinstance(found, Fresh) else None
     with suppress(Differs):
-        if not compare(expected, value):  # Identical, even if it holds a NaN or defines no `==`.
+        # Identical, even if it holds a NaN or defines no `==`.
+        if is_identical(expected, value) or not compare(expected, value):
             return True
     return bool(value == expected) and isinstance(value, bool) == isinstance(expected, bool)

@@ -1,5 +1,6 @@
 """A cached call, and the settings and options that govern it."""
 
+import math
 import os
 import random
 from collections.abc import Awaitable, Callable, Collection
@@ -29,13 +30,24 @@ class Expiry:
         ttl, grace = self.ttl, max(self.stale_for, self.stale_if_error)
         if value is None and self.none_ttl is not None:
             # Never served stale: lookups of made-up ids must not fill the store for long.
-            ttl, grace = self.none_ttl if callable(ttl) else min(ttl, self.none_ttl), 0.0
+            ttl, grace = min(_for_none(ttl) if callable(ttl) else ttl, self.none_ttl), 0.0
         elif callable(ttl):
-            ttl = min(checks.as_seconds("The result of ttl", ttl(value)), checks.LONGEST)
+            ttl = _asked(ttl, value)
         if ttl <= 0:
             return None
         ttl *= 1 - self.jitter * _random.random()
         return ttl, ttl + grace
+
+
+def _asked(ttl: Callable[[Any], checks.Duration], value: Any) -> float:
+    return min(checks.as_seconds("The result of ttl", ttl(value)), checks.LONGEST)
+
+
+def _for_none(ttl: Callable[[Any], checks.Duration]) -> float:
+    try:
+        return _asked(ttl, None)
+    except Exception:  # It does not expect None, as `lambda token: token.expires_in` does not.
+        return math.inf
 
 
 _random = random.Random()  # Not the shared generator, which the application may have seeded.
@@ -56,6 +68,8 @@ class Policy:
     """None leaves it to the cache; `math.inf` is no limit."""
     exists: Callable[..., Any] | None = None
     fallback: Callable[..., Any] | None = None
+    compress: bool | None = None
+    """None leaves it to the cache."""
 
 
 class Call:

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Awaitable
 from functools import partial
 
-from asynccache._core.loads import LoadTable
+from asynccache._core.leases import Leases
 from asynccache._core.reads import Reader
 from asynccache._core.results import Failed, Result
 from asynccache._core.run import run_loader
@@ -27,14 +27,15 @@ class Driver:
         store: Store,
         tasks: Tasks,
         reader: Reader,
-        table: LoadTable,
+        leases: Leases,
     ) -> None:
         self.cache = cache
         """Tells one `Cache` from another in a `LoadContext`."""
         self.settings = settings
         self.read_one = store.entries.read
         self.reader = reader
-        self.table = table
+        self.table = leases.table
+        self._extend_leases = leases.extend
         self.local = reader.local
         self.pending = reader.pending
         self.clock = reader.clock
@@ -58,7 +59,7 @@ class Driver:
         """Run the loader in the caller's task."""
         task = asyncio.current_task()
         assert task, "a loader runs in a task"
-        return run_loader(load, self.cache, self.settings, self.local, task)
+        return run_loader(load, self.cache, self.settings, self.local, task, self._extend_leases)
 
     def start(self, load: Load) -> None:
         cancelled = partial(self._cancelled, load)

@@ -22,7 +22,6 @@ from asynccache._support.errors import CacheUnavailable, LoadTimeout, Overloaded
 from asynccache._support.events import Meter
 from asynccache._support.tasks import TURN, awaited, in_turns, next_turn
 from asynccache._values.codec import ABSENT, Serializer
-from asynccache._values.entry import HEAD_SIZE
 
 T = TypeVar("T")
 
@@ -164,7 +163,7 @@ def _waiter(driver: Driver, call: Call, began: int, old: Mapping[bytes, Found]) 
     if policy.detach:
         waiter.context = copy_context()
     if old:
-        waiter.heads = {name: found.raw[:HEAD_SIZE] for name, found in old.items()}
+        waiter.reject(old)
     if policy.fallback or (old and _within(driver, old, policy.expiry.stale_if_error)):
         waiter.has_substitute = True
     if within := _current():
@@ -208,7 +207,7 @@ async def _load(
             for name in names:
                 if result.degraded and name not in waiter.stale:
                     context.degrade()
-                answers[name] = policy.serializer.unpack(result.values[name])
+                answers[name] = result.serializer.unpack(result.values[name])
                 if not len(answers) % TURN:
                     await next_turn()
         elif isinstance(result, Private):

@@ -7,6 +7,7 @@ import asyncio
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from asynccache._core.invalidator import Invalidator
@@ -14,6 +15,8 @@ from asynccache._core.limiter import LoadLimiter
 from asynccache._core.loads import LoadTable
 from asynccache._core.reads import UNAVAILABLE, Reader
 from asynccache._core.results import Abandoned, Failed, Loaded
+from asynccache._core.settings import Settings
+from asynccache._core.shapes import keep_other_shapes
 from asynccache._core.waiters import Load
 from asynccache._keys.names import UNTAGGED
 from asynccache._store.protocols import (
@@ -39,10 +42,12 @@ _CLAIMS_AT_ONCE = 8
 queue behind its claims until their leases ran out."""
 _LEASE_PER_ENTRY = 50e-6
 """A huge batch gets longer leases, so that renewing them stays a small part of its work."""
+_LEASE_TO_ENCODE = 30.0
 _FIRST_BACKOFF = 1.0
 _LONGEST_BACKOFF = 30.0
 
 _UNSENT = UNAVAILABLE.error()
+_least_lease = attrgetter("least_lease")
 
 
 class Leases:
@@ -54,7 +59,7 @@ class Leases:
         limiter: LoadLimiter,
         invalidator: Invalidator,
         new_token: Callable[[], bytes],
-        length: float,
+        settings: Settings,
         on_queued: Callable[[], None],
     ) -> None:
         """`on_queued` is called at each tick on which loads wait for a permit."""
@@ -65,7 +70,8 @@ class Leases:
         self._reader = reader
         self._limiter = limiter
         self._invalidator = invalidator
-        self._length = length
+        self._length = settings.load_lease
+        self._max_value_size = settings.max_value_size
         self._on_queued = on_queued
         self._abandoned = False
         self._window = asyncio.Semaphore(_CLAIMS_AT_ONCE)
@@ -102,6 +108,12 @@ class Leases:
         if load.leases:
             self._renewals.add(load, len(load.leases))
 
+    async def extend(self, load: Load) -> None:
+        """Have its leases outlast an encoding, during which the loop cannot renew them."""
+        if load.leases and not load.least_lease:
+            load.least_lease = _LEASE_TO_ENCODE
+            await asyncio.wait([self._tasks.spawn(self._renew([load]))])
+
     def settle(self, load: Load) -> None:
         self._settlements.add(load, len(load.entries))
 
@@ -122,7 +134,8 @@ class Leases:
         self._abandoned = True
 
     def _lease_of(self, loads: list[Load]) -> float:
-        return self.lease_for(sum(len(load.entries) for load in loads))
+        usual = self.lease_for(sum(len(load.entries) for load in loads))
+        return max(usual, *map(_least_lease, loads))
 
     def _tick(self) -> bool:
         if self._limiter.queued:
@@ -204,6 +217,9 @@ class Leases:
 
     async def _settle(self, loads: list[Load]) -> None:
         store, pending = self._store.leases, self._invalidator.pending
+        for load in loads:
+            if load.owner.other_shapes:
+                await keep_other_shapes(load, self._reader, self._max_value_size)
         # Where an invalidation is still queued, Redis would wrongly confirm that none came.
         for load in loads if pending.names else ():
             blocked = pending.blocked(load.entries) if load.leases else ()

@@ -29,7 +29,7 @@ from asynccache._core.waiters import FIRST, History, Joins, Load, State, Waiter
 from asynccache._keys.names import Tags, is_entry
 from asynccache._store.protocols import Busy, Changed, ClaimMode, Granted, Message
 from asynccache._support.errors import CacheError, CacheUnavailable, Overloaded
-from asynccache._values.entry import HEAD_SIZE, value_in
+from asynccache._values.entry import value_in
 
 QUEUED, CLAIMING, WAITING, READING, RUNNING, STORING, DONE = State
 _ANY, _SUBSETS, _NONE = Joins
@@ -219,20 +219,19 @@ class LoadTable:
         if isinstance(found, CacheError):
             self._fail(load, found)
             return
-        values, heads = {}, {}
+        values, unusable = {}, {}
         for name, each in zip(load.entries, found, strict=True):
             if isinstance(each, Fresh):
                 values[name] = value_in(each.raw)
             else:
-                heads[name] = each.raw[:HEAD_SIZE]
-        result = Loaded(values, {})
-        for waiter in load.waiters:
-            if seen := {name: heads[name] for name in load.waiters[waiter] if name in heads}:
-                waiter.heads = waiter.heads or {}
-                waiter.heads |= seen
+                unusable[name] = each
+        result = Loaded(load.policy.serializer, values, {})
+        for waiter, names in load.waiters.items():
+            if unusable:
+                waiter.reject({name: unusable[name] for name in names if name in unusable})
             if waiter.began < load.began:
                 self._answer(load, waiter, result, values)
-        self._end(load, load.history if heads else FIRST)
+        self._end(load, load.history if unusable else FIRST)
 
     def stored(self, load: Load, confirmed: Collection[bytes]) -> None:
         """`confirmed` has the entries that nothing has invalidated since they were claimed."""

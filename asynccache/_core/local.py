@@ -12,6 +12,7 @@ from asynccache._keys.names import EVERYTHING, Tags, is_entry
 from asynccache._support import checks
 from asynccache._values.codec import ABSENT, Serializer
 from asynccache._values.entry import Packed
+from asynccache._values.wrappers import expanded
 
 _current = context.current.get
 
@@ -116,7 +117,7 @@ class LocalCache:
     def put(
         self, name: bytes, value: Packed, tags: Tags, version: ReadVersion, fresh_until: float
     ) -> None:
-        expires = min(version.time + self._max_staleness, fresh_until)
+        value, expires = expanded(value), min(version.time + self._max_staleness, fresh_until)
         size = len(value.payload) + len(name) + 2 * len(tags.label) + _OVERHEAD
         with self._lock:
             if version.drops >= self._forgotten and not self._dropped_since(

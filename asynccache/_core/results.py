@@ -6,11 +6,14 @@ from typing import Any, NamedTuple, TypeAlias
 from asynccache._core.local import ReadVersion
 from asynccache._store.protocols import Ttl
 from asynccache._support.exceptions import copy_error
+from asynccache._values.codec import Serializer
 from asynccache._values.entry import Packed
 
 
 @dataclass(slots=True)
 class Loaded:
+    serializer: Serializer
+    """The one that packed or read the values, and so knows all the classes in them."""
     values: dict[bytes, Packed]
     ttls: dict[bytes, Ttl]
     """Of the values that are to be stored."""

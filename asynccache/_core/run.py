@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from collections.abc import Awaitable, Callable
 from inspect import isawaitable
 from time import perf_counter
 from types import CoroutineType
@@ -13,8 +14,11 @@ from asynccache._core.local import LocalCache
 from asynccache._core.results import Failed, Loaded, Private, Result
 from asynccache._core.settings import Settings
 from asynccache._core.waiters import Load
+from asynccache._support.clock import monotonic
 from asynccache._support.errors import LoadTimeout
-from asynccache._support.tasks import TURN, next_turn
+from asynccache._support.tasks import next_turn
+
+_LONGEST_TURN = 0.01
 
 
 def timed_out(policy: Policy, timeout: float) -> LoadTimeout:
@@ -25,7 +29,12 @@ def timed_out(policy: Policy, timeout: float) -> LoadTimeout:
 
 
 async def run_loader(
-    load: Load, cache: object, settings: Settings, local: LocalCache | None, task: asyncio.Task[Any]
+    load: Load,
+    cache: object,
+    settings: Settings,
+    local: LocalCache | None,
+    task: asyncio.Task[Any],
+    extend_leases: Callable[[Load], Awaitable[None]],
 ) -> Result:
     """Run the loader, and encode its result before anyone can change it.
 
@@ -68,18 +77,23 @@ async def run_loader(
     if inside.private or changed or call.has_changed():
         meter.unstored("private" if inside.private else "arguments_changed", len(names))
         return Private(dict(zip(names, values, strict=True)))
-    loaded = Loaded({}, {}, inside.degraded, version)
+    loaded = Loaded(serializer := policy.serializer, {}, {}, inside.degraded, version)
+    since = monotonic() if len(names) > 1 else 0.0
     try:
         for name, value in zip(names, values, strict=False):
-            packed = loaded.values[name] = policy.serializer.pack(value)
+            if not (packed := serializer.pack_if_quick(value)):
+                await extend_leases(load)
+                packed = serializer.pack(value)
+            packed = loaded.values[name] = settings.to_store(packed, policy.compress)
             if inside.degraded:
                 meter.unstored("fallback")
             elif not (ttl := policy.expiry.ttl_of(value)):
                 meter.unstored("ttl")
             elif settings.fits(packed.payload, meter):
                 loaded.ttls[name] = ttl
-            if not len(loaded.values) % TURN:
+            if since and monotonic() > since + _LONGEST_TURN:
                 await next_turn()
+                since = monotonic()
     except Exception as error:
         meter.stats.load_errors += 1
         return Failed(error, False, handling)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from asynccache._core.local import LocalTier
 from asynccache._support.events import Meter, log
+from asynccache._values.entry import Packed
+from asynccache._values.wrappers import compressed
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,11 @@ class Settings:
     max_queued_loads: int
     max_value_size: int
     trust_replicas: bool
+    compress: bool
+
+    def to_store(self, value: Packed, compress: bool | None) -> Packed:
+        """The value, compressed if the call or else the cache asks for that."""
+        return compressed(value) if (self.compress if compress is None else compress) else value
 
     def fits(self, payload: bytes, meter: Meter) -> bool:
         """Whether a value is small enough to store. Reports one that is not."""

@@ -4,7 +4,7 @@ Every miss makes one of each, so what most of them never change is left to the c
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextvars import Context
 from enum import Enum
 from types import MappingProxyType
@@ -12,9 +12,11 @@ from typing import Any, NamedTuple, Protocol
 
 from asynccache._core.calls import Call
 from asynccache._core.limiter import Permit
+from asynccache._core.reads import Found, Missing
 from asynccache._core.results import Result
 from asynccache._keys.names import Tags
 from asynccache._store.protocols import ClaimMode, Granted
+from asynccache._values.entry import HEAD_SIZE
 
 NOTHING: Any = MappingProxyType({})
 
@@ -78,6 +80,8 @@ class Waiter:
     """For a detached loader. Without one, the caller runs the loader itself."""
     heads: dict[bytes, bytes] = NOTHING
     """The first bytes of each stored entry that it could not use, which a claim may replace."""
+    other_shapes: set[bytes] = NOTHING
+    """Those entries that another version of the program may have stored, and still wants."""
     stale: Collection[bytes] = NOTHING
     """The entries that it only refreshes. It waits for nobody else's load of these."""
     forced = False
@@ -111,6 +115,15 @@ class Waiter:
         self.loads: dict[Load, None] = {}
         self.answers: list[tuple[Result, Collection[bytes]]] = []
 
+    def reject(self, entries: Mapping[bytes, Found]) -> None:
+        """Note what is stored for entries that it has read and cannot use."""
+        self.heads = self.heads or {}
+        for name, found in entries.items():
+            self.heads[name] = found.raw[:HEAD_SIZE]
+            if type(found) is Missing and found.reason in ("another type", "untagged"):
+                self.other_shapes = self.other_shapes or set()
+                self.other_shapes.add(name)
+
 
 class Load(Permit):
     """One run of a loader for some entries, or one wait for another process's run."""
@@ -124,6 +137,8 @@ class Load(Permit):
     """When to renew the leases, or to stop waiting for another's."""
     due = 0.0
     """Nothing that depends on time can happen to it before this."""
+    least_lease = 0.0
+    """Its leases must last this long, since it is about to block the loop."""
     heard: bytes | None = None
     """A message that came while it was claiming."""
     unavailable = False

@@ -43,6 +43,7 @@ class Writer:
         expiry: Expiry,
         meter: Meter,
         durable: bool = False,
+        compress: bool | None = None,
     ) -> bool:
         """True if all were stored. Where one is not, the old value goes, unless it is durable."""
         within = context.current.get()
@@ -50,7 +51,8 @@ class Writer:
         writes, refused = [], []
         async for group in in_turns(values):
             for name, value in group:
-                packed, ttl = serializer.pack(value), expiry.ttl_of(value)
+                packed = self._settings.to_store(serializer.pack(value), compress)
+                ttl = expiry.ttl_of(value)
                 if ttl and not bypassed and self._settings.fits(packed.payload, meter):
                     writes.append((name, packed, ttl))
                 else:

@@ -30,6 +30,9 @@ class UnstableKey(CacheError):
 class Unserializable(CacheError):
     """A result would not come back from the cache exactly as it went in."""
 
+    for_logs = ""
+    """The message without the path to the part, where it has one."""
+
 
 class LockTimeout(CacheError):
     """The lock was not free within `wait`."""
@@ -42,6 +45,6 @@ class LockLost(CacheError):
 def describe(error: BaseException) -> str:
     """Name an error for a log line, leaving out a foreign message, which may quote data."""
     if isinstance(error, CacheError):
-        return f"{type(error).__name__}: {error}"
+        return f"{type(error).__name__}: {getattr(error, 'for_logs', '') or error}"
     frames = traceback.extract_tb(error.__traceback__, limit=-1)
     return type(error).__name__ + "".join(f" at {at.filename}:{at.lineno}" for at in frames)

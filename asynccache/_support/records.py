@@ -46,6 +46,7 @@ def attributes(value: Any) -> dict[str, Any]:
     """All that an object holds, fields first, but for what it has computed and kept."""
     kind = type(value)
     names = field_names(kind) or ()
+    held: dict[str, Any]
     if is_model(value):
         held = vars(value) | (value.__pydantic_extra__ or {}) | (value.__pydantic_private__ or {})
     else:

@@ -1,9 +1,6 @@
 """Values to bytes and back, such that a hit equals a miss."""
 
-import json
 import pickle
-from base64 import b64decode, b64encode
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -12,27 +9,33 @@ from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 import orjson
 
 from asynccache._keys.identity import qualified_name
+from asynccache._support.clock import monotonic
 from asynccache._support.errors import Unserializable
-from asynccache._values.check import is_plain, is_small_and_plain, refusal
+from asynccache._values.annotated import ByAnnotation
+from asynccache._values.check import check, is_large, is_small_and_plain, refusal, refusal_of
+from asynccache._values.classes import Classes
+from asynccache._values.decoder import Decoder
+from asynccache._values.encoder import Encoder
 from asynccache._values.entry import Packed
-from asynccache._values.fidelity import Differs, Mends, compare, mend
+from asynccache._values.fidelity import Differs, compare
+from asynccache._values.forms import Unfit
 from asynccache._values.shape import fingerprint
+from asynccache._values.wrappers import COMPRESSED, SEVERAL, expanded, shapes_in
 
 ABSENT: Any = object()
 """Stands for no value, since None is one."""
 
+# The other encodings are in `annotated.py` and `wrappers.py`.
 PLAIN = 0
 """JSON that needs no type to be read."""
-TYPED = 1
-"""JSON for pydantic to validate."""
-MENDED = 2
-"""A line of JSON that holds mends, then a TYPED payload."""
 CUSTOM = 3
 """Whatever the user's codec wrote."""
-MARKED = 4
-"""A line of mends, then JSON in which bytes are marked, for pydantic to validate as Python data.
+EXACT = 5
+"""The value and its types, as `encoder.py` describes."""
 
-A model's own settings decide its JSON, and by default they lose NaN and refuse binary data."""
+_WRAPPERS = SEVERAL, COMPRESSED
+_SLOW = 0.02
+"""After an encoding has taken this many seconds, the next is expected to be slow too."""
 
 
 @runtime_checkable
@@ -72,6 +75,7 @@ class Serializer:
     def __init__(self, annotation: Callable[[], Any], codec: Codec | None = None) -> None:
         self._get_annotation = annotation
         self._codec = codec
+        self._was_slow = False
 
     @cached_property
     def annotation(self) -> Any:
@@ -86,161 +90,128 @@ class Serializer:
         return fingerprint(self.annotation, name)
 
     def pack(self, value: Any) -> Packed:
-        """Encode `value`, having proved that it decodes to an exact copy."""
-        if self._codec is None and is_small_and_plain(value):
-            try:
-                return _new(Packed, (PLAIN, self.fingerprint, orjson.dumps(value)))
-            except orjson.JSONEncodeError:  # A key that is not exactly a str, for one.
-                pass
-        try:
-            if self._codec is not None and value is not None:
-                return self._pack_custom(self._codec, value)
-            if is_plain(value):
-                with suppress(orjson.JSONEncodeError):  # An int past 64 bits, for one.
-                    return Packed(PLAIN, self.fingerprint, orjson.dumps(value))
-            return self._pack_typed(value)
-        except Differs as error:
-            problem = f"at result{error.where}, {error.how}"
-        except Unserializable:
-            raise
-        except Exception as error:
-            # The message may quote the value, so it stays in the cause, out of our logs.
-            problem = f"encoding or decoding it raised {type(error).__name__}"
-            raise refusal(problem, self._fix()) from error
-        raise refusal(problem, self._fix())
+        """Encode `value` so that it decodes to an exact copy, or raise `Unserializable`."""
+        return self._pack_plain(value) or self._pack(value)
+
+    def pack_if_quick(self, value: Any) -> Packed | None:
+        """None for a value that may take long."""
+        if packed := self._pack_plain(value):
+            return packed
+        return None if self._was_slow or is_large(value) else self._pack(value)
 
     def read(self, encoding: int, fingerprint: bytes, payload: bytes, adopt: bool) -> Any:
-        """A stored value, or `ABSENT` if it is not of this type. With `adopt`, see `adopts`."""
+        """A new copy of a stored value, or `ABSENT` if it is not of this type.
+
+        With `adopt`, plain JSON or a value that was written with no type counts if it fits.
+        """
         try:
-            if fingerprint == self.fingerprint and encoding == PLAIN:
-                return orjson.loads(payload)
-            value = Packed(encoding, fingerprint, payload)
-            if fingerprint == self.fingerprint or (adopt and self.adopts(value)):
-                return self.unpack(value)
-        except Exception:  # A validator or codec no longer accepts what an earlier version wrote.
+            if fingerprint == self.fingerprint:
+                if encoding == PLAIN:
+                    return orjson.loads(payload)
+                return self._decode(encoding, payload)
+            if encoding in _WRAPPERS:
+                for shape in shapes_in(Packed(encoding, fingerprint, payload)):
+                    if (value := self.read(*expanded(shape), adopt)) is not ABSENT:
+                        return value
+            elif adopt and (encoding == PLAIN or (encoding, fingerprint) == (EXACT, _UNTYPED)):
+                value = self._decode(encoding, payload)
+                if self.annotation is Any or self._by_annotation.fits(value):
+                    return value
+        except Exception:  # Another version of the program wrote it, or nothing of ours did.
             pass
         return ABSENT
 
     def unpack(self, value: Packed) -> Any:
-        """A new copy of the value. It may raise anything if the payload is not this type's."""
-        encoding, _, payload = value
+        """A new copy of a value that this serializer has packed or read."""
+        encoding, fingerprint, payload = value
+        if encoding == PLAIN:
+            return orjson.loads(payload)
+        if encoding not in _WRAPPERS:
+            return self._decode(encoding, payload)
+        if (copy := self.read(encoding, fingerprint, payload, False)) is ABSENT:
+            raise refusal("it could not be decoded again", "Return a simpler value")
+        return copy
+
+    def _decode(self, encoding: int, payload: bytes) -> Any:
         if encoding == PLAIN:
             return orjson.loads(payload)
         if self._codec is not None:
+            if encoding != CUSTOM:
+                raise ValueError
             return self._codec.decode(payload)
-        if encoding == TYPED:
-            return self._validate(payload)
-        mends, _, payload = payload.partition(b"\n")
-        decode = self._validate if encoding == MENDED else self._validate_marked
-        return mend(decode(payload), orjson.loads(mends))
+        if encoding == EXACT:
+            return self._decoder.decode(payload)
+        return self._by_annotation.read(encoding, payload)
 
-    def adopts(self, value: Packed) -> bool:
-        """Whether a value that was written for another type is plain JSON of this type too."""
-        if value.encoding != PLAIN:
-            return False
-        if self.annotation is not Any:
+    def _pack_plain(self, value: Any) -> Packed | None:
+        if (self._codec is None or value is None) and is_small_and_plain(value):
             try:
-                compare(orjson.loads(value.payload), self._validate(value.payload))
-            except (Differs, ValueError):
-                return False
-        return True
+                return _new(Packed, (PLAIN, self.fingerprint, orjson.dumps(value)))
+            except orjson.JSONEncodeError:  # A key that is not exactly a str, for one.
+                pass
+        return None
 
-    def _pack_custom(self, codec: Codec, value: Any) -> Packed:
-        payload = codec.encode(value)
-        if not isinstance(payload, bytes):
-            raise Unserializable(f"The codec returned {type(payload).__name__}; return bytes.")
-        if compare(value, codec.decode(payload)):
-            raise Differs("the codec loses a time zone or which fields were set")
-        return Packed(CUSTOM, self.fingerprint, payload)
-
-    def _pack_typed(self, value: Any) -> Packed:
-        if self.annotation is Any:
-            raise Differs(
-                f"a {type(value).__qualname__} that is not plain JSON has no type to follow"
-            )
-        if isinstance(self.annotation, str):
-            raise Unserializable(
-                f"The return annotation {self.annotation!r} cannot be resolved at run time. "
-                "Import or define what it names in the module, outside `if TYPE_CHECKING`."
-            )
-        adapter = self._adapter
+    def _pack(self, value: Any) -> Packed:
+        began = monotonic()
         try:
-            payload = adapter.dump_json((value,), **_DUMP)[1:-1]
-            if not (mends := compare(value, self._validate(payload))):
-                return Packed(TYPED, self.fingerprint, payload)
-            return self._with_mends(MENDED, value, mends, payload)
-        except (Differs, ValueError):
-            with suppress(Differs, ValueError, TypeError):  # The first error says it better.
-                return self._pack_marked(value)
+            encoding, payload = (
+                self._encode(value) if self._codec is None else _encode_with(self._codec, value)
+            )
+        except Unserializable:
             raise
+        except Exception as error:
+            fix = "Return a value that the codec restores exactly" if self._codec else "Simplify it"
+            if isinstance(error, Differs):
+                raise refusal(f"at result{error.where}, {error.how}", fix) from None
+            # The message may quote the value, so it stays in the cause, out of our logs.
+            raise refusal(f"encoding or decoding it raised {type(error).__name__}", fix) from error
+        self._was_slow = monotonic() - began > _SLOW
+        return _new(Packed, (encoding, self.fingerprint, payload))
 
-    def _pack_marked(self, value: Any) -> Packed:
-        from pydantic_core import to_json
-
-        (data,) = self._adapter.dump_python((value,), **_DUMP)
-        payload = to_json(_marked(data), inf_nan_mode="constants")
-        mends = compare(value, self._validate_marked(payload))
-        return self._with_mends(MARKED, value, mends, payload)
-
-    def _with_mends(self, encoding: int, value: Any, mends: Mends, payload: bytes) -> Packed:
-        packed = Packed(encoding, self.fingerprint, b"%b\n%b" % (orjson.dumps(mends), payload))
-        if mends and compare(value, self.unpack(packed)):
-            raise Differs("a time zone or an unset field would be lost")
-        return packed
-
-    def _validate(self, payload: bytes) -> Any:
-        return self._adapter.validate_json(b"[%b]" % payload, by_alias=False, by_name=True)[0]
-
-    def _validate_marked(self, payload: bytes) -> Any:
-        data = json.loads(payload, object_hook=_unmarked)
-        return self._adapter.validate_python((data,), strict=False, by_alias=False, by_name=True)[0]
+    def _encode(self, value: Any) -> tuple[int, bytes]:
+        try:
+            encoder = Encoder(value)
+        except Unfit as unfit:
+            check(value)
+            with suppress(Exception):
+                return self._by_annotation.write(value)
+            raise refusal_of(value, unfit) from None
+        except RecursionError:
+            check(value)
+            raise
+        if encoder.is_plain:
+            return PLAIN, orjson.dumps(value)
+        self._decoder.learn(encoder.classes)
+        return EXACT, encoder.payload()
 
     @cached_property
-    def _adapter(self) -> Any:
-        from pydantic import ConfigDict, TypeAdapter  # Slow to import, and often not needed.
+    def _decoder(self) -> Decoder:
+        return Decoder(Classes(self.annotation))
 
-        config = ConfigDict(
-            ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants"
-        )
-        try:
-            # In a tuple, because pydantic takes no config for a bare dataclass or model.
-            adapter = TypeAdapter(tuple[self.annotation], config=config)  # type: ignore[name-defined]
-            adapter.rebuild()  # Raises for a name that is not defined.
-        except Exception as error:
-            # No value is involved yet, so the message is safe to repeat.
-            reason = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
-            raise refusal(
-                f"pydantic cannot follow the type {self.annotation!r} ({reason})",
-                "Use dataclasses, pydantic models or typing_extensions.TypedDict, defined at the "
-                "top of a module, or choose a codec",
-            ) from error
-        return adapter
-
-    def _fix(self) -> str:
-        if self._codec is not None:
-            return "Return a value that the codec restores exactly"
-        if self.annotation is Any:
-            return "Annotate the return type (or pass type=), or return only JSON values"
-        return "Make the annotation say exactly what is returned, or choose a codec"
+    @cached_property
+    def _by_annotation(self) -> ByAnnotation:
+        return ByAnnotation(self.annotation)
 
 
 _new = tuple.__new__  # Skips the named tuple's Python-level constructor.
-_DUMP = {"by_alias": False, "round_trip": True, "warnings": False}
-_BYTES = "$bytes"
+_UNTYPED = fingerprint(Any)
 
 
-def _marked(data: Any) -> Any:
-    if isinstance(data, bytes):
-        return {_BYTES: b64encode(data).decode()}
-    if isinstance(data, dict):
-        return {key: _marked(item) for key, item in data.items()}
-    if isinstance(data, list | tuple | set | frozenset | deque):
-        return [_marked(item) for item in data]
-    return data
+def _encode_with(codec: Codec, value: Any) -> tuple[int, bytes]:
+    payload = codec.encode(value)
+    if not isinstance(payload, bytes):
+        raise Unserializable(f"The codec returned {type(payload).__name__}; return bytes.")
+    if not is_identical(value, copy := codec.decode(payload)) and compare(value, copy):
+        raise Differs("the codec loses a time zone or which fields were set")
+    return CUSTOM, payload
 
 
-def _unmarked(data: dict[str, Any]) -> Any:
-    return b64decode(data[_BYTES]) if data.keys() == {_BYTES} else data
+def is_identical(one: Any, other: Any) -> bool:
+    """Whether two values would be stored alike, which is far quicker to find than by `compare`."""
+    with suppress(Unfit, Unserializable, RecursionError):
+        first, second = Encoder(one), Encoder(other)
+        return first.classes == second.classes and first.payload() == second.payload()
+    return False
 
 
 def serializer_for(annotation: Any, codec: object = None) -> Serializer:

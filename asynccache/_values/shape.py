@@ -10,6 +10,8 @@ from hashlib import blake2b
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any, ForwardRef, Literal, Union, get_args, get_origin
 
+from typing_extensions import Format, get_annotations
+
 from asynccache._keys.identity import NoIdentity, TooLarge, identify, qualified_name
 
 UNRESOLVED = (NameError, AttributeError, TypeError, SyntaxError)
@@ -64,12 +66,19 @@ def _shape(annotation: Any, seen: dict[int, Any]) -> str:
     if id(annotation) in seen:
         return name
     seen[id(annotation)] = annotation  # Held, so that its id is not used again.
-    parts = (f"{part}:{_shape(kind, seen)}" for part, kind in _parts(annotation).items())
+    parts = (f"{part}:{_shape(kind, seen)}" for part, kind in parts_of(annotation).items())
     return f"{name}({','.join(parts)})"
 
 
+def parts_of(annotation: Any) -> dict[str, Any]:
+    """The types that a named type is made of, or none if it does not say."""
+    try:
+        return _parts(annotation)
+    except Exception:  # Libraries give their classes all kinds of `__annotations__`.
+        return {}
+
+
 def _parts(annotation: Any) -> dict[str, Any]:
-    """The types that a named type is made of."""
     if not isinstance(annotation, type):  # A NewType, a TypeVar, or `type X = ...`.
         inner = None
         for attribute in ("__supertype__", "__bound__", "__value__"):
@@ -86,7 +95,7 @@ def _parts(annotation: Any) -> dict[str, Any]:
     parts = {}
     for base in reversed(annotation.__mro__):
         module = sys.modules.get(base.__module__)
-        for name, kind in getattr(base, "__annotations__", {}).items():
+        for name, kind in _annotations(base).items():
             parts[name] = _resolved(kind, vars(module) if module else {}, {base.__name__: base})
     if dataclasses.is_dataclass(annotation):
         return {field.name: parts.get(field.name) for field in dataclasses.fields(annotation)}
@@ -95,10 +104,17 @@ def _parts(annotation: Any) -> dict[str, Any]:
     return dict.fromkeys(getattr(annotation, "_fields", ()), Any) | parts
 
 
+def _annotations(kind: type) -> Mapping[str, Any]:
+    try:
+        return getattr(kind, "__annotations__", {})
+    except NameError:  # From Python 3.14, reading them evaluates them.
+        return get_annotations(kind, format=Format.FORWARDREF)
+
+
 def _resolved(annotation: Any, outer: dict[str, Any], inner: dict[str, Any]) -> Any:
     try:
         return resolve(annotation, outer, inner)
-    except UNRESOLVED:
+    except Exception:
         return annotation  # Imported for type checkers only: its spelling has to do.
 
 

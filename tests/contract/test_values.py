@@ -97,6 +97,25 @@ async def test_a_life_of_zero_stores_nothing(cache, value, options):
     assert await cache.get("f", "absent") == "absent"
 
 
+@pytest.mark.parametrize(
+    ("ttl", "kept"),
+    [
+        (lambda result: 0 if result is None else 300, None),
+        (lambda result: "5s" if result is None else 300, 5),
+        (lambda result: 3600, 60),
+        (lambda result: result["expires_in"], 60),
+        (lambda result: result and result.expires_in, 60),
+    ],
+)
+async def test_a_ttl_function_decides_for_none_up_to_none_ttl(cache, ttl, kept):
+    @cache.cached(ttl=ttl, key="f", jitter=0)
+    async def f():
+        return None
+
+    assert await f() is None
+    assert (await cache.inspect("f")).fresh_for == (kept and pytest.approx(kept, abs=3))
+
+
 class Cart(BaseModel):
     items: list[int]
 
@@ -127,31 +146,6 @@ async def test_each_caller_s_result_is_its_own(make_cache, local, detach, typed)
     assert origin.loads == 1
 
 
-@pytest.mark.parametrize("local", [False, True])
-async def test_old_and_new_workers_never_read_each_other_s_shape(make_cache, local):
-    cache, origin = make_cache(local=local), Origin()
-
-    def deploy(*fields):
-        product = dataclasses.make_dataclass("Product", [("version", int), *fields])
-
-        @cache.cached(ttl=60, key="product:{id}")
-        async def get(id) -> product:
-            return product(await origin.query(), *("loaded" for _ in fields))
-
-        return get
-
-    old, new = deploy(), deploy(("stock", str, "default"))
-    for version in (1, 2):
-        origin.version = version
-        await cache.invalidate("product:7")
-        for _ in range(2):
-            assert vars(await old(7)) == {"version": version}
-            assert vars(await new(7)) == {"version": version, "stock": "loaded"}
-    origin.version = 3
-    await old.invalidate(7)
-    assert (await new(7)).version == 3
-
-
 @dataclasses.dataclass
 class Cat:
     name: str
@@ -162,27 +156,14 @@ class Dog:
     name: str
 
 
-async def test_a_union_in_another_order_does_not_change_the_class(cache):
-    @cache.cached(ttl=60, key="pet")
-    async def before() -> Cat | Dog:
-        return Cat("Tom")
-
-    @cache.cached(ttl=60, key="pet")
-    async def after() -> Dog | Cat:
-        return Dog("Rex")
-
-    assert await before() == Cat("Tom")
-    assert await after() == Dog("Rex")
-
-
 async def test_an_unserializable_result_raises_and_leaves_nothing_behind(cache):
-    results = [(1, 2), [1, 2]]
+    results = [iter([1, 2]), [1, 2]]
 
     @cache.cached(ttl=60)
     async def f():
         return results.pop(0)
 
-    with pytest.raises(Unserializable, match="Annotate the return type"):
+    with pytest.raises(Unserializable, match=r"return list\(items\)"):
         await f()
     assert await f() == await f() == [1, 2]
 
@@ -225,6 +206,59 @@ async def test_get_adopts_plain_json_that_fits_its_type(cache):
         assert await cache.get("plain", "absent", type=other) == "absent"
     assert await cache.get("typed", type=Decimal | None) == Decimal(1)
     assert await cache.get("typed") is await cache.get("typed", type=str) is None
+
+
+async def test_get_adopts_what_was_set_with_no_type_if_it_fits(cache):
+    await cache.set("pets", [Cat("Tom")], ttl=60)
+    assert await cache.get("pets") == await cache.get("pets", type=list[Cat]) == [Cat("Tom")]
+    for other in (Cat, list[Dog], tuple[Cat, ...]):
+        assert await cache.get("pets", "absent", type=other) == "absent"
+
+
+async def test_compare_and_set_takes_any_value(cache):
+    old, new = {1: (Cat("Tom"), float("nan"))}, {Decimal(1)}
+    assert await cache.add("k", old, ttl=60)
+    assert not await cache.compare_and_set("k", {1: (Cat("Tim"), float("nan"))}, 0, ttl=60)
+    assert await cache.compare_and_set("k", old, new, ttl=60)
+    assert await cache.get("k") == new
+
+
+async def test_a_waiter_gets_a_class_that_only_the_loader_s_function_has_met(cache):
+    origin = Origin()
+
+    async def load() -> Cat:
+        await origin.query()
+        return Dog("Rex")
+
+    one, other = (cache.cached(ttl=60, key="pet")(load) for _ in range(2))
+    origin.hold()
+    first = asyncio.create_task(one())
+    gate = await origin.held()
+    second = await joined(cache, other())
+    gate.set()
+    assert await first == await second == Dog("Rex")
+
+
+class Slow:
+    """Blocks the loop for longer than a lease, as encoding a huge result does."""
+
+    def encode(self, value):
+        time.sleep(0.5)
+        return pickle.dumps(value)
+
+    decode = staticmethod(pickle.loads)
+
+
+@pytest.mark.parametrize(("size", "loads"), [(50_000, 1), (1, 2)], ids=["large", "small"])
+async def test_a_result_that_outlasts_its_lease_to_encode_is_stored(make_cache, size, loads):
+    cache, origin = make_cache(load_lease=0.3), Origin()
+
+    @cache.cached(ttl=60, codec=Slow())
+    async def f():
+        return [await origin.query()] * size
+
+    assert [len(await f()) for _ in range(3)] == [size] * 3
+    assert origin.loads == loads  # Of a small one, it is not known at first.
 
 
 async def test_only_the_function_s_own_set_is_a_hit_for_it(cache):

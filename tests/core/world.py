@@ -277,7 +277,9 @@ class Caller:
         if not self.world.calm and luck < 0.3 and not load.expired:  # It is slow.
             self.world.later(self._finish, load, rows)
             return
-        result = Loaded({name: Packed(0, bytes(8), b"%d" % row) for name, row in rows.items()}, {})
+        result = Loaded(
+            None, {name: Packed(0, bytes(8), b"%d" % row) for name, row in rows.items()}, {}
+        )
         if load.expired:
             result = Failed(TimeoutError(self), personal=True)
         elif not self.world.calm and luck < 0.4:

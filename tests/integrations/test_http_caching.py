@@ -380,7 +380,7 @@ async def test_a_cancelled_request_hands_the_render_to_a_waiter(app, site, cache
         (lambda: {"/p/{a}-{b}": 60}, "at most one"),
         (lambda: {"/p/{a}/{a}": 60}, "twice"),
         (lambda: {"/p/{a:path}/x": 60}, "last segment"),
-        (lambda: {"/p": "60"}, "seconds or a timedelta"),
+        (lambda: {"/p": "60 parsecs"}, "the units are"),
         (lambda: {"/p": 0}, "positive"),
         (lambda: {"/p": Rule(1, stale_for=float("inf"))}, "a year"),
         (lambda: {"/p": Rule(1, tags="p")}, "bare string"),

@@ -38,15 +38,17 @@ def spelled(value):
     """Text that shows every type, zone and set field in a value, and no order that is arbitrary."""
     name = type(value).__qualname__
     if isinstance(value, BaseModel):
-        return f"{name}{spelled(vars(value))}{sorted(value.model_fields_set)}"
-    if dataclasses.is_dataclass(value):
-        return f"{name}{spelled(vars(value))}"
+        held = [vars(value), value.model_extra, value.__pydantic_private__]
+        return f"{name}{spelled(held)}{sorted(value.model_fields_set)}"
+    if dataclasses.is_dataclass(value) and hasattr(value, "__dict__"):
+        held = {key: part for key, part in vars(value).items() if key != "__orig_class__"}
+        return f"{name}{spelled(held)}"
     if isinstance(value, dict):
         return f"{name}{sorted((spelled(k), spelled(v)) for k, v in value.items())}"
     if isinstance(value, set | frozenset):
         return f"{name}{sorted(map(spelled, value))}"
     if isinstance(value, list | tuple | deque):
-        return f"{name}{[spelled(item) for item in value]}"
+        return f"{name}{[spelled(item) for item in value]}{getattr(value, 'maxlen', '')}"
     return f"{name} {value!r}"
 
 
@@ -82,7 +84,7 @@ LEAVES = {
     int: lambda rng: rng.choice([0, -1, 2**63, 2**64, -(2**100), rng.randrange(10**6)]),
     float: lambda rng: rng.choice([0.0, -0.0, 1.0, 1e22, 5e-324, math.inf, math.nan, rng.random()]),
     bool: lambda rng: rng.random() < 0.5,
-    str: lambda rng: tricky_text(rng).replace("\ud800", "\U0001f600"),
+    str: lambda rng: tricky_text(rng) + rng.choice(["", "\U0001f600", "\ud83d\ude00"]),
     bytes: lambda rng: rng.randbytes(rng.randrange(5)),
     Decimal: lambda rng: Decimal(
         rng.choice(["0", "-0", "1.10", "1E+3", "0.1234567890" + "1" * 30])

@@ -10,6 +10,7 @@ import pytest
 
 from asynccache import LocalTier, LockTimeout
 from tests.helpers import copied, sleeping, soon, subscribed, until
+from tests.pure.samples import spelled
 from tests.releases import worker
 
 RELEASE = "03dbf02"
@@ -38,7 +39,8 @@ def old(package, url, namespace):
     """Evaluates an expression in the old worker, and gives the `repr` of its result."""
     command = [sys.executable, "-P", worker.__file__, url, namespace]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(package)}, **pipes) as child:
+    path = os.pathsep.join(map(str, (package, ROOT)))
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path}, **pipes) as child:
 
         def ask(expression):
             print(expression, file=child.stdin, flush=True)
@@ -53,11 +55,39 @@ async def test_each_reads_and_invalidates_what_the_other_stored(old, cache):
     state["version"] = 2
     ways = "price.invalidate({})", "price.invalidate_all()", "cache.invalidate_tags('prices')"
     for id, way in enumerate([*ways, "cache.clear()"]):
-        assert (old(f"price({id})"), await price(id)) == ("Decimal('1')", 1)
+        assert (old(f"price({id})"), await price(id)) == ("1", 1)
         assert await eval(way.format(id))
-        assert (await price(id), old(f"price({id})")) == (2, "Decimal('2')")
+        assert (await price(id), old(f"price({id})")) == (2, "2")
         assert old(way.format(id)) == "True"
-        assert await cache.get(f"price:{id}", type=worker.Decimal) is None
+        assert await cache.get(f"price:{id}", type=int) is None
+
+
+async def test_typed_values_that_it_stored_open_whole(old, cache):
+    for seed in range(150):
+        assert old(f"store_sample(cache, {seed})") in ("True", "None")
+    opened = 0
+    for seed in range(150):
+        kind, value = worker.sample(seed)
+        if (await cache.inspect(str(seed))).state == "fresh":
+            assert spelled(await cache.get(str(seed), "absent", type=kind)) == spelled(value)
+            opened += 1
+    assert opened > 100
+
+
+async def test_it_reloads_a_typed_value_once_and_then_both_use_its_entry(old, cache):
+    total, loads = worker.typed_function(cache)
+    for _ in range(5):
+        assert (await total(), old("total()")) == (worker.Decimal(1), "Decimal('1')")
+    assert (len(loads), old("len(loads)")) == (1, "1")
+
+
+async def test_it_takes_what_it_cannot_read_for_a_miss(old, make_cache):
+    cache = make_cache(compress=True)
+    await cache.set("exact", [(1,)], ttl=60, type=list)
+    await cache.set("compressed", b"a" * 9999, ttl=60, codec="pickle")
+    assert old("cache.get('exact', type=list)") == "None"
+    assert old("cache.get('compressed', codec='pickle')") == "None"
+    assert old("cache.add('exact', 1, ttl=60)") == "False"
 
 
 async def test_each_waits_for_the_others_load_and_beats_it_with_an_invalidation(old, make_cache):
@@ -74,7 +104,7 @@ async def test_each_waits_for_the_others_load_and_beats_it_with_an_invalidation(
     await until(lambda: state["loads"])
     old("state.update(version=2, task=asyncio.ensure_future(price(2)))")
     assert old("cache.invalidate('price:2')") == "True"
-    assert old("asyncio.wait_for(state['task'], 10)") == "Decimal('2')"
+    assert old("asyncio.wait_for(state['task'], 10)") == "2"
     state["gate"].set()
     assert [await holder, await price(2)] == [1, 2]
 
