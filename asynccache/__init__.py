@@ -6,7 +6,7 @@ from asynccache._api.function import CachedFunction
 from asynccache._api.redlock import Redlock
 from asynccache._api.templates import KeyTemplate, TagTemplate
 from asynccache._bloom.filter import BloomFilter
-from asynccache._core.context import keep_private
+from asynccache._core.context import depends_on, keep_private, untracked
 from asynccache._core.inspection import EntryInfo
 from asynccache._core.local import LocalTier
 from asynccache._locks.lock import Lock
@@ -54,5 +54,7 @@ __all__ = [
     "TagTemplate",
     "Unserializable",
     "UnstableKey",
+    "depends_on",
     "keep_private",
+    "untracked",
 ]

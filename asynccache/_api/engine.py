@@ -10,7 +10,7 @@ from asynccache._bloom.redis import RedisFilters
 from asynccache._bloom.store import FilterStore
 from asynccache._core.atomics import Atomics
 from asynccache._core.driver import Driver
-from asynccache._core.invalidator import Invalidator, Site
+from asynccache._core.invalidator import Invalidator
 from asynccache._core.leases import Leases
 from asynccache._core.limiter import LoadLimiter
 from asynccache._core.reads import Reader
@@ -34,6 +34,7 @@ class Engine:
     def __init__(
         self,
         cache: object,
+        place: object,
         settings: Settings,
         store: Store,
         limiter: LoadLimiter,
@@ -52,9 +53,9 @@ class Engine:
         self._leases = Leases(
             store, tasks, reader, limiter, invalidator, tokens.new, settings, reap
         )
-        self.table = table = self._leases.table
-        self.site = site = Site(store, tasks, table)
-        self.driver = Driver(cache, settings, store, tasks, reader, self._leases)
+        self.table = self._leases.table
+        self.site = site = self._leases.site
+        self.driver = Driver(cache, place, settings, store, tasks, reader, self._leases)
         self.writer = Writer(cache, settings, site, invalidator)
         self.atomics = Atomics(settings, site, reader, self.writer, invalidator)
         self.waiting = Waiting(store, tasks, tokens, invalidator.background.retry)

@@ -77,6 +77,7 @@ class Lifetime:
         store = self.backend.open(drops=self.local is not None)
         engine = Engine(
             self._observers,
+            self._place(),
             self.settings,
             store,
             self.limiter,

@@ -1,17 +1,56 @@
-"""What a task is in the middle of: a loader, or a `bypass` block."""
+"""What a task is in the middle of: a loader, a `bypass` block or an `untracked` one."""
 
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 from asynccache._core.limiter import Permit
+from asynccache._keys.names import DURABLE, EVERYTHING, tag_name
+from asynccache._support import checks
+from asynccache._support.events import Unstored
+
+_MOST_READ = 250_000
+
+
+class Reads:
+    """What a result was built from."""
+
+    data_from = math.inf
+    """The moment of its oldest data, where that is older than its load."""
+    overflowed = False
+    """Some tags were left out, so it cannot be stored."""
+
+    def __init__(self) -> None:
+        self.tags: dict[bytes, float] = {}
+        """Each with the moment from which an invalidation of it counts."""
+
+    def add(self, tags: Iterable[bytes], moment: float) -> None:
+        known = self.tags
+        for tag in tags:
+            if len(known) >= _MOST_READ:
+                self.overflowed = True
+            elif moment < known.get(tag, math.inf) and tag != EVERYTHING and tag != DURABLE:
+                known[tag] = moment
+
+    def absorb(self, inner: "Reads", moment: float) -> None:
+        """Take in the reads of a load that answered a nested call, made at this moment."""
+        self.add(inner.tags.copy(), moment)
+        self.data_from = min(self.data_from, inner.data_from)
+        self.overflowed |= inner.overflowed
 
 
 class LoadContext:
     """One level of nesting. Tasks inherit it, and may outlive it."""
 
     active = True
-    degraded = False
-    """A nested call answered with its `fallback`, so the result is not to be stored."""
+    degraded: Unstored | None = None
+    """A nested call had no proper answer, so the result is not to be stored."""
+    place: object = None
+    """Where a loader's entries are stored. It can depend only on others that are there too."""
+    began = 0.0
+    has_read: Reads | None = None
+    clean_ups: tuple[Callable[[], Awaitable[object]], ...] = ()
     private = False
     """The result is for the caller whose arguments the loader ran with, and nobody else."""
 
@@ -25,6 +64,12 @@ class LoadContext:
         outer = current.get()
         # Finished levels are left out, or a chain of tasks would grow without end.
         self.outer: LoadContext | None = outer and next(outer.levels(), None)
+
+    @property
+    def reads(self) -> Reads:
+        # In one step, since its loader may read in several threads.
+        reads: Reads = self.has_read or vars(self).setdefault("has_read", Reads())
+        return reads
 
     def __enter__(self) -> None:
         self._token = current.set(self)
@@ -62,9 +107,35 @@ current: ContextVar[LoadContext | None] = ContextVar("asynccache.context", defau
 
 
 def degrade() -> None:
-    """Keep the results of the enclosing loaders from being stored."""
+    """Keep the enclosing loaders' results, which use a `fallback`, from being stored."""
     for at in within.levels() if (within := current.get()) else ():
-        at.degraded = True
+        at.degraded = "fallback"
+
+
+def tracked() -> LoadContext | None:
+    """The innermost loader, unless an `untracked` block lies within it."""
+    for at in within.levels() if (within := current.get()) else ():
+        if at.permit or at.cache is None:
+            return at if at.permit else None
+    return None
+
+
+def depends_on(*tags: str) -> None:
+    """From inside a loader: invalidating any of these tags also invalidates its result.
+
+    It may be called after the query, so the tags can come from the result. It also reaches the
+    cached calls that enclose this one. Outside a loader it does nothing.
+    """
+    names = list(map(tag_name, checks.texts("tags", tags)))
+    if loader := tracked():
+        loader.reads.add(names, loader.began)
+
+
+@contextmanager
+def untracked() -> Iterator[None]:
+    """What a loader reads in this block is not one of its dependencies."""
+    with LoadContext(None):
+        yield
 
 
 def keep_private() -> None:

@@ -23,6 +23,7 @@ class Driver:
     def __init__(
         self,
         cache: object,
+        place: object,
         settings: Settings,
         store: Store,
         tasks: Tasks,
@@ -31,9 +32,11 @@ class Driver:
     ) -> None:
         self.cache = cache
         """Tells one `Cache` from another in a `LoadContext`."""
+        self.place = place
         self.settings = settings
         self.read_one = store.entries.read
         self.reader = reader
+        self.carried = reader.carried.tags
         self.table = leases.table
         self._extend_leases = leases.extend
         self.local = reader.local
@@ -59,7 +62,9 @@ class Driver:
         """Run the loader in the caller's task."""
         task = asyncio.current_task()
         assert task, "a loader runs in a task"
-        return run_loader(load, self.cache, self.settings, self.local, task, self._extend_leases)
+        return run_loader(
+            load, self.cache, self.place, self.settings, self.local, task, self._extend_leases
+        )
 
     def start(self, load: Load) -> None:
         cancelled = partial(self._cancelled, load)

@@ -6,18 +6,21 @@ A single call is a batch of one. `loads.py` decides who claims, loads and fills.
 import math
 from collections.abc import Callable, Collection, Mapping
 from contextvars import copy_context
+from itertools import chain
 from typing import Any, TypeVar
 
 from asynccache._core import context
 from asynccache._core.calls import Call, Policy
+from asynccache._core.context import LoadContext
 from asynccache._core.driver import Driver
-from asynccache._core.reads import UNAVAILABLE, Found, Fresh, Stale
+from asynccache._core.reads import UNAVAILABLE, Found, Fresh, Stale, tags_in
 from asynccache._core.results import Failed, Loaded, Private
 from asynccache._core.run import timed_out
 from asynccache._core.waiters import NOTHING, Joins, Waiter
 from asynccache._keys.addresses import AddressOf
 from asynccache._keys.binding import Arguments, Keywords
-from asynccache._keys.names import Tags
+from asynccache._keys.names import Tags, key_tag
+from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheUnavailable, LoadTimeout, Overloaded, Unserializable
 from asynccache._support.events import Meter
 from asynccache._support.tasks import TURN, awaited, in_turns, next_turn
@@ -45,15 +48,16 @@ async def fetch_one(
     began = driver.table.moment
     version = driver.local.version() if driver.local else None
     outcome: Found | Tags = tags
-    if not (
-        driver.pending.names or ((within := _current()) and within.bypasses(driver.cache, name))
-    ):
+    if not (driver.pending.names or _current()):
+        expected = driver.carried.get(name, tags)
         try:
-            reply = await driver.read_one(name, tags.wanted)
+            reply = await driver.read_one(name, expected.wanted)
         except CacheUnavailable:
             outcome = UNAVAILABLE
         else:
-            outcome = driver.reader.classify(reply, name, tags, policy.serializer, version)
+            outcome = driver.reader.classify(
+                reply, name, tags, expected, policy.serializer, version
+            )
             if type(outcome) is Fresh:
                 if policy.meter.callbacks:
                     policy.meter.count("hit")
@@ -76,6 +80,7 @@ async def fetch(driver: Driver, call: Call, began: int) -> Answers:
     """A value for each entry of a call that began at this moment of the table's."""
     policy, entries, answers = call.policy, call.entries, {}
     if own := _bypassed(driver, entries):
+        _note(driver, entries)
         answers = await _ask(call, policy.loader, own)
         entries = _without(entries, answers)
     hits, old = await look_up(driver, entries, policy.serializer, policy.meter)
@@ -87,6 +92,7 @@ async def fetch(driver: Driver, call: Call, began: int) -> Answers:
 
 async def refresh(driver: Driver, call: Call) -> Answers:
     """Load and store now, whatever is stored or being loaded."""
+    _note(driver, call.entries)
     if _bypassed(driver, call.entries) or not call.entries:
         return await _ask(call, call.policy.loader, call.entries) if call.entries else {}
     waiter = _waiter(driver, call, driver.table.moment, NOTHING)
@@ -105,6 +111,7 @@ async def look_up(
     """The fresh values, from local copies or the store, and the entries that are of no use."""
     answers: Answers = {}
     old: dict[bytes, Found] = {}
+    outer, began = _note(driver, entries), monotonic()
     async for names in in_turns(entries):
         if local := driver.local:
             copies = {it: local.serve(it, entries[it], serializer, adopt) for it in names}
@@ -114,6 +121,10 @@ async def look_up(
         found = await driver.reader.read(entries, serializer, adopt, names)
         hits = {name: it[0] for name, it in zip(names, found, strict=True) if type(it) is Fresh}
         meter.count("hit", len(hits))
+        if outer:
+            outer.reads.add(tags_in(found), began)
+            if adopt and UNAVAILABLE in found:  # Its caller cannot tell this from no value.
+                outer.degraded = "unavailable"
         if len(hits) < len(names):
             old |= {n: it for n, it in zip(names, found, strict=True) if it.raw and n not in hits}
         answers |= hits
@@ -153,8 +164,37 @@ async def _fetch_rest(
     if not stale:
         return known
     stale = _without(stale, stale.keys() & known) if refreshing else stale
-    policy.meter.count("stale_hit", len(stale))
+    _used_stale(policy, len(stale))
     return stale | known if known else stale
+
+
+def _note(driver: Driver, entries: Mapping[bytes, Tags]) -> LoadContext | None:
+    """Have the enclosing loader depend on the entries' keys and tags, and return it."""
+    if (outer := context.tracked()) is None or outer.place != driver.place:
+        return None
+    tags = (tag for each in set(entries.values()) for tag in each.names)
+    outer.reads.add(chain(map(key_tag, entries), tags), monotonic())
+    return outer
+
+
+def _pass_up(driver: Driver, waiter: Waiter) -> None:
+    """Have the enclosing loader depend on all that the loads of a nested call have read."""
+    outer = context.tracked()
+    for result, names in waiter.answers:
+        if (reads := getattr(result, "reads", None)) and outer and outer.place == driver.place:
+            # From the outer load's start, since the inner one may be older than this call.
+            outer.reads.absorb(reads, outer.began)
+        if (why := getattr(result, "degraded", None)) and not waiter.stale.keys() >= set(names):
+            if why == "fallback":
+                context.degrade()
+            elif outer:
+                outer.degraded = why
+
+
+def _used_stale(policy: Policy, count: int) -> None:
+    policy.meter.count("stale_hit", count)
+    if count and (outer := context.tracked()):
+        outer.degraded = "stale_input"
 
 
 def _waiter(driver: Driver, call: Call, began: int, old: Mapping[bytes, Found]) -> Waiter:
@@ -168,7 +208,7 @@ def _waiter(driver: Driver, call: Call, began: int, old: Mapping[bytes, Found]) 
         waiter.has_substitute = True
     if within := _current():
         _descend(_STACK_FOR_THE_TABLE)
-        waiter.lender = within.permit_of(driver.cache)
+        waiter.lender, waiter.is_nested = within.permit_of(driver.cache), True
         # Batches that wait inside their loaders can form a cycle, and with recursion one is likely.
         if policy.meter in (batches := within.batches()):
             waiter.joins = Joins.NONE
@@ -202,11 +242,11 @@ async def _load(
             table.leave(waiter)
 
     answers: Answers = {}
+    if waiter.is_nested:
+        _pass_up(driver, waiter)
     for result, names in waiter.answers:
         if isinstance(result, Loaded):
             for name in names:
-                if result.degraded and name not in waiter.stale:
-                    context.degrade()
                 answers[name] = result.serializer.unpack(result.values[name])
                 if not len(answers) % TURN:
                     await next_turn()
@@ -236,7 +276,7 @@ async def _recover(
     policy.meter.count("shed", sum(type(each.error) is Overloaded for each in failures.values()))
     for name, failure in failures.items():
         if name in stale and type(failure.error) is not Unserializable:
-            policy.meter.count("stale_hit")
+            _used_stale(policy, 1)
             answers[name] = stale[name]
         elif fallback and isinstance(failure.error, Overloaded | LoadTimeout):
             unanswered.append(name)

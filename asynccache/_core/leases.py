@@ -10,7 +10,8 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from asynccache._core.invalidator import Invalidator
+from asynccache._core.dependencies import confirm, tags_with
+from asynccache._core.invalidator import Invalidator, Site
 from asynccache._core.limiter import LoadLimiter
 from asynccache._core.loads import LoadTable
 from asynccache._core.reads import UNAVAILABLE, Reader
@@ -18,7 +19,7 @@ from asynccache._core.results import Abandoned, Failed, Loaded
 from asynccache._core.settings import Settings
 from asynccache._core.shapes import keep_other_shapes
 from asynccache._core.waiters import Load
-from asynccache._keys.names import UNTAGGED
+from asynccache._keys.names import UNTAGGED, key_tag
 from asynccache._store.protocols import (
     NO_DURABLES,
     Busy,
@@ -43,6 +44,8 @@ queue behind its claims until their leases ran out."""
 _LEASE_PER_ENTRY = 50e-6
 """A huge batch gets longer leases, so that renewing them stays a small part of its work."""
 _LEASE_TO_ENCODE = 30.0
+_WAIT_FOR_JOURNALS = 0.25
+"""A silent shard must not hold up the loads of the others."""
 _FIRST_BACKOFF = 1.0
 _LONGEST_BACKOFF = 30.0
 
@@ -64,6 +67,7 @@ class Leases:
     ) -> None:
         """`on_queued` is called at each tick on which loads wait for a permit."""
         self.table = LoadTable(self, limiter, new_token, monotonic)
+        self.site = Site(store, tasks, self.table)
         store.listeners.append(self.table)
         self._store = store
         self._tasks = tasks
@@ -74,11 +78,13 @@ class Leases:
         self._max_value_size = settings.max_value_size
         self._on_queued = on_queued
         self._abandoned = False
+        self._opening: asyncio.Task[None] | None = None
         self._window = asyncio.Semaphore(_CLAIMS_AT_ONCE)
         self._ticker = Ticker(tasks.loop, _TICK, self._tick)
         self._claims = Batcher(tasks, self._claim, self._claim_cancelled)
         self._renewals = Batcher(tasks, self._renew, lambda _: None)
         self._settlements = Batcher(tasks, self._settle, self._settle_cancelled)
+        self._preparations = Batcher(tasks, self._prepare_all, self._settle_cancelled)
         self._releases = Batcher(tasks, self._release, self._release_later)
 
     def notify(self, load: Load, granted: bool) -> bool:
@@ -115,12 +121,15 @@ class Leases:
             await asyncio.wait([self._tasks.spawn(self._renew([load]))])
 
     def settle(self, load: Load) -> None:
-        self._settlements.add(load, len(load.entries))
+        """What a load needs beyond its fill must not hold up the others."""
+        if getattr(load.result, "reads", None) or load.owner.other_shapes:
+            self._preparations.add(load, len(load.entries))
+        else:
+            self._settlements.add(load, len(load.entries))
 
-    def release(self, load: Load, names: Collection[bytes]) -> None:
-        rows = [
-            (name, UNTAGGED, load.token, b"", Message.RELEASED, False, 0, 0.0) for name in names
-        ]
+    def release(self, load: Load, names: Collection[bytes], storable: bool = True) -> None:
+        message = Message.RELEASED if storable else Message.UNSTORABLE
+        rows = [(name, UNTAGGED, load.token, b"", message, False, 0, 0.0) for name in names]
         if rows and self._abandoned:
             self._release_later([rows])
         elif rows:
@@ -149,6 +158,10 @@ class Leases:
     async def _claim(self, loads: list[Load]) -> None:
         length = self._lease_of(loads)
         outcomes: list[Any] = []
+        if self._store.journal.must_open(next(iter(loads[0].entries))):
+            self._opening = self._tasks.spawn(self._store.journal.open_all())
+        if self._opening and not self._opening.done():
+            await asyncio.wait([self._opening], timeout=_WAIT_FOR_JOURNALS)
         async for rows in in_turns(self._claims_of(loads)):
             outcomes += await in_groups(partial(self._claim_some, length), rows)
 
@@ -157,8 +170,9 @@ class Leases:
             self._limiter.note_healthy_loads()
         if Busy in kinds:
             self._store.listen()
-        all_granted = kinds == {Granted}
+        all_granted, mark = kinds == {Granted}, self._store.journal.mark()
         for load in loads:
+            load.mark = mark
             by_name = dict(zip(load.entries, left, strict=False))
             if all_granted:
                 self.table.granted(load, by_name, now)
@@ -215,14 +229,34 @@ class Leases:
 
     # Storing and releasing
 
+    async def _prepare_all(self, loads: list[Load]) -> None:
+        await (asyncio.gather(*map(self._prepare, loads)) if loads[1:] else self._prepare(*loads))
+        await self._settle(loads)
+
+    async def _prepare(self, load: Load) -> None:
+        """Add the dependencies and the other shapes. Entries that cannot be stored are let go."""
+        if reads := getattr(load.result, "reads", None):
+            widen = self._store.journal.wide_tag
+            if reads.overflowed or not (found := tags_with(reads, load.entries, widen)):
+                load.refused = dict.fromkeys(load.entries, "dependencies")
+            else:
+                load.tags, keep = found[0], self._lease_of([load])
+                refused = await confirm(load, reads, found[1], self._store, keep)
+                load.refused = {
+                    n: "unavailable" if why else "invalidated" for n, why in refused.items()
+                }
+            held = [name for name in load.refused if load.leases.pop(name, None)]
+            self.release(load, held, storable="dependencies" not in load.refused.values())
+        if load.owner.other_shapes:
+            await keep_other_shapes(load, self._reader, self._max_value_size)
+        for name, tags in load.tags.items():
+            self._reader.carried.remember(name, tags)
+
     async def _settle(self, loads: list[Load]) -> None:
         store, pending = self._store.leases, self._invalidator.pending
-        for load in loads:
-            if load.owner.other_shapes:
-                await keep_other_shapes(load, self._reader, self._max_value_size)
         # Where an invalidation is still queued, Redis would wrongly confirm that none came.
         for load in loads if pending.names else ():
-            blocked = pending.blocked(load.entries) if load.leases else ()
+            blocked = pending.blocked({**load.entries, **load.tags}) if load.leases else ()
             self.release(load, [name for name in blocked if load.leases.pop(name, None)])
         fill = partial(store.fill, self._lease_of(loads))
         unconfirmed, released = {}, False
@@ -230,7 +264,7 @@ class Leases:
             fills, releases = [], []
             for load, name in held:
                 if isinstance(result := load.result, Loaded) and name in result.ttls:
-                    claim = name, load.entries[name], load.token, load.leases[name][0]
+                    claim = name, load.tags_of(name), load.token, load.leases[name][0]
                     fills.append(
                         (*claim, result.values[name], result.ttls[name], load.owner.forced)
                     )
@@ -241,6 +275,8 @@ class Leases:
             for row, outcome in zip([*fills, *releases], outcomes, strict=True):
                 if outcome is not True:
                     unconfirmed[row[0], row[2]] = outcome
+        if changes := [name for load in loads if load.owner.forced for name in _changes_of(load)]:
+            await self._invalidator.invalidate(self.site, changes, NO_DURABLES)
         unusual = unconfirmed or released or self._invalidator.local
         for load in loads:
             if unusual or len(load.leases) < len(load.entries) or load.owner.forced:
@@ -267,15 +303,17 @@ class Leases:
                 failed |= load.entries.keys() - outcomes.keys()
             for name in result.ttls.keys() - confirmed:
                 lost: Unstored = "invalidated" if load.history.mode else "no_lease"
-                meter.unstored("unavailable" if name in failed else lost)
+                meter.unstored("unavailable" if name in failed else load.refused.get(name, lost))
             if load.owner.forced:
                 invalidator.drop_copies(load.entries)
                 if failed:  # Their old values must not outlive the outage.
                     invalidator.queue(list(failed), NO_DURABLES)
             elif invalidator.local and result.version:
-                for name in result.ttls.keys() & (confirmed | failed):
+                is_old = result.reads and result.reads.data_from < load.since
+                unchecked = set() if is_old else failed - load.refused.keys()
+                for name in result.ttls.keys() & (confirmed | unchecked):
                     until = invalidator.clock() + result.ttls[name][0]
-                    value, tags = result.values[name], load.entries[name]
+                    value, tags = result.values[name], load.tags_of(name)
                     invalidator.local.put(name, value, tags, result.version, until)
         self.table.stored(load, confirmed)
 
@@ -295,6 +333,13 @@ def _is_in_doubt(outcome: object) -> bool:
     return isinstance(outcome, CacheUnavailable) and outcome is not _UNSENT
 
 
+def _changes_of(load: Load) -> list[bytes]:
+    """A `refresh` invalidates all that was built from its entries, and those it cannot fill."""
+    if not isinstance(load.result, Loaded):
+        return []
+    return [name if name in load.refused else key_tag(name) for name in load.entries]
+
+
 def _release_of(load: Load, name: bytes) -> Release:
     """How to end the lease of an entry for which there is nothing to store."""
     result, (versions, failures) = load.result, load.leases[name]
@@ -308,7 +353,7 @@ def _release_of(load: Load, name: bytes) -> Release:
     if name in load.owner.stale and not (replaces or isinstance(result, Abandoned)):
         pause = min(_FIRST_BACKOFF * 2 ** min(failures, 10), _LONGEST_BACKOFF)
         backoff = failures + 1, pause * random.SystemRandom().uniform(0.75, 1)
-    return name, load.entries[name], load.token, versions, message, replaces, *backoff
+    return name, load.tags_of(name), load.token, versions, message, replaces, *backoff
 
 
 async def _release_all(requests: list[list[Release]], store: Store) -> None:

@@ -14,16 +14,18 @@ Who may have a result is the subtle part:
     caller B:                                          miss, joins A's load
 
 B began after the invalidation, so it must not get A's result. Hence the rule for late joiners. A
-caller that began before the load gets its result. A later one gets it only if the store, asked
-after the load closed to newcomers, confirms that nothing was invalidated.
+caller that began before the load, and before any older data that the loader used, gets its result.
+A later one gets it only if the store, asked after the load closed to newcomers, confirms that
+nothing was invalidated.
 """
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
+from asynccache._core.context import Reads
 from asynccache._core.limiter import LoadLimiter
-from asynccache._core.reads import Found, Fresh
+from asynccache._core.reads import Found, Fresh, tags_in
 from asynccache._core.results import Abandoned, Failed, Loaded, Private, Result
 from asynccache._core.waiters import FIRST, History, Joins, Load, State, Waiter
 from asynccache._keys.names import Tags, is_entry
@@ -154,7 +156,7 @@ class LoadTable:
                 self._end(load)
             elif load.state is RUNNING and own and waiter.context is None:
                 self.finished(load, Abandoned())
-            elif result and (own or (isinstance(result, Loaded) and waiter.began < load.began)):
+            elif result and (own or (isinstance(result, Loaded) and load.came_in_time(waiter))):
                 # The load is over, and only storing is late.
                 waiter.answers.append((result, names))
             elif load.overdue:
@@ -226,6 +228,9 @@ class LoadTable:
             else:
                 unusable[name] = each
         result = Loaded(load.policy.serializer, values, {})
+        if any(waiter.is_nested for waiter in load.waiters):
+            result.reads = Reads()
+            result.reads.add(tags_in(found), 0.0)
         for waiter, names in load.waiters.items():
             if unusable:
                 waiter.reject({name: unusable[name] for name in names if name in unusable})
@@ -536,7 +541,7 @@ class LoadTable:
             if shared is None or isinstance(shared, Private):
                 waiter.refusals += isinstance(shared, Private)
             elif isinstance(shared, Loaded) or load.entries.keys() <= waiter.call.entries.keys():
-                in_time = waiter.began < load.began
+                in_time = load.came_in_time(waiter)
                 self._answer(load, waiter, shared, load.entries if in_time else confirmed)
             elif waiter.joins is _ANY:  # The error may be about an id that it did not ask for.
                 waiter.joins = _SUBSETS

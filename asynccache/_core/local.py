@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from asynccache._core import context
 from asynccache._core.eviction import BoundedMap
-from asynccache._keys.names import EVERYTHING, Tags, is_entry
+from asynccache._keys.names import ANY_CHANGE, EVERYTHING, Tags, is_entry
 from asynccache._support import checks
 from asynccache._values.codec import ABSENT, Serializer
 from asynccache._values.entry import Packed
@@ -82,6 +82,8 @@ class LocalCache:
         self._lock = threading.Lock()
         self._drops = 0
         self._last_tag_drop = 0
+        self._watches_keys = False
+        """Some copy has depended on an entry, so the drop of an entry is like that of a tag."""
         self._forgotten = 0
         """Drops up to this number may be missing from `_dropped`."""
         self._dropped: OrderedDict[bytes, ReadVersion] = OrderedDict()
@@ -98,7 +100,7 @@ class LocalCache:
             return ABSENT
         if copy.checked < self._last_tag_drop:
             with self._lock:
-                if self._dropped_since(copy.checked, copy.tags.names):
+                if self._dropped_since(copy.checked, copy.tags.watched):
                     return ABSENT
                 copy.checked = self._drops
         copy.used = True
@@ -121,8 +123,9 @@ class LocalCache:
         size = len(value.payload) + len(name) + 2 * len(tags.label) + _OVERHEAD
         with self._lock:
             if version.drops >= self._forgotten and not self._dropped_since(
-                version.drops, (name, *tags.names)
+                version.drops, (name, *tags.watched)
             ):
+                self._watches_keys |= tags.watched is not tags.names
                 self._map.put(name, Copy(value, tags, expires, self._drops, size))
 
     def drop(self, names: Iterable[bytes]) -> None:
@@ -130,6 +133,10 @@ class LocalCache:
         with self._lock:
             self._drops += 1
             version = self.version()
+            self._dropped[ANY_CHANGE] = version
+            self._dropped.move_to_end(ANY_CHANGE)
+            if self._watches_keys:
+                self._last_tag_drop = version.drops
             for name in names:
                 self._dropped[name] = version
                 self._dropped.move_to_end(name)
@@ -152,7 +159,7 @@ class LocalCache:
             if version.time >= before:
                 if len(self._dropped) <= _MAX_DROPS:
                     return
-                if not is_entry(name):  # It may still apply to some copy, and we cannot tell which.
+                if self._watches_keys or not is_entry(name):  # It may apply to any copy.
                     self._map.clear()
             del self._dropped[name]
             self._forgotten = version.drops

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from asynccache._keys.names import EVERYTHING, Tags
+from asynccache._keys.names import ANY_CHANGE, EVERYTHING, Tags
 from asynccache._store.protocols import NO_DURABLES, Delete
 from asynccache._support.clock import monotonic
 from asynccache._support.events import log
@@ -41,7 +41,7 @@ class Pending:
 
     def blocks(self, name: bytes, tags: Tags) -> bool:
         names = self.names
-        return name in names or any(tag in names for tag in tags.names)
+        return name in names or any(tag in names or tag == ANY_CHANGE for tag in tags.watched)
 
     def blocked(self, entries: Mapping[bytes, Tags]) -> Collection[bytes]:
         if not self.names:

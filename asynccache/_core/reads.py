@@ -1,7 +1,8 @@
 """Reading entries, and deciding which may be used."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, Literal, NamedTuple, TypeAlias
 from zlib import crc32
 
@@ -14,7 +15,15 @@ from asynccache._store.versions import identities, is_trusted
 from asynccache._support.errors import CacheUnavailable
 from asynccache._support.tasks import in_groups
 from asynccache._values.codec import ABSENT, Serializer
-from asynccache._values.entry import CHECKED_FROM, Packed, deadline_and_checksum, parse, shape_of
+from asynccache._values.entry import (
+    CHECKED_FROM,
+    Entry,
+    Packed,
+    deadline_and_checksum,
+    label_in,
+    parse,
+    shape_of,
+)
 
 
 class Fresh(NamedTuple):
@@ -51,8 +60,28 @@ Found: TypeAlias = Fresh | Stale | Missing | Unavailable
 
 UNAVAILABLE = Unavailable()
 _KEYS_AT_ONCE = 256
+_MOST_READS = 4
+_MOST_REMEMBERED = 250_000
+"""Tag names, in all. They take about 40 MB."""
 _ABSENT = Missing("absent")
 _new = tuple.__new__  # Skips the named tuple's Python-level constructor, on every hit.
+
+
+class Carried:
+    """The tags that entries last had, where their callers know of fewer. It saves a second read."""
+
+    def __init__(self) -> None:
+        self.tags: dict[bytes, Tags] = {}
+        self._size = 0
+
+    def remember(self, name: bytes, tags: Tags) -> None:
+        if earlier := self.tags.pop(name, None):
+            self._size -= len(earlier.names)
+        self.tags[name] = tags
+        self._size += len(tags.names)
+        if self._size > _MOST_REMEMBERED:  # The older half goes.
+            for old in list(islice(self.tags, (len(self.tags) + 1) // 2)):
+                self._size -= len(self.tags.pop(old).names)
 
 
 class Reader:
@@ -69,6 +98,7 @@ class Reader:
         trust_replicas: bool,
     ) -> None:
         self._entries = entries
+        self.carried = Carried()
         self.pending = pending
         self.local = local
         self.clock = clock
@@ -82,7 +112,7 @@ class Reader:
         names: Sequence[bytes] | None = None,
     ) -> list[Found]:
         """What the store holds for each entry, or those in `names`, read after this call began."""
-        read_some = partial(self._read_some, entries, serializer, adopt)
+        read_some = partial(self._read_some, entries, serializer, adopt, _MOST_READS)
         return await in_groups(read_some, list(entries) if names is None else names, _KEYS_AT_ONCE)
 
     async def _read_some(
@@ -90,68 +120,77 @@ class Reader:
         entries: Mapping[bytes, Tags],
         serializer: Serializer | None,
         adopt: bool,
+        reads_left: int,
         names: Sequence[bytes],
+        carried: Mapping[bytes, Tags] | None = None,
     ) -> list[Found]:
         # The version comes first: another thread queues a name, and then drops its copy.
         version, classify = self.local.version() if self.local else None, self.classify
-        if self.pending.names:
-            allowed = {it: entries[it] for it in names if not self.pending.blocks(it, entries[it])}
-            if len(allowed) < len(names):
-                read = dict(zip(allowed, await self.read(allowed, serializer, adopt), strict=True))
-                return [read.get(name, UNAVAILABLE) for name in names]
-        tags = list(map(entries.__getitem__, names))
+        own = tags = list(map(entries.__getitem__, names))
+        if carried := carried or self.carried.tags:
+            tags = list(map(carried.get, names, own))
+        if self.pending.names and any(blocked := list(map(self.pending.blocks, names, tags))):
+            allowed = [name for name, no in zip(names, blocked, strict=True) if not no]
+            some = allowed and await self._read_some(
+                entries, serializer, adopt, reads_left, allowed, carried
+            )
+            read = dict(zip(allowed, some, strict=True))
+            return [read.get(name, UNAVAILABLE) for name in names]  # type: ignore[misc]
+        replies = await self._entries.read_many(names, tags)
         found: list[Any] = [
-            classify(reply, name, its, serializer, version, adopt)
+            classify(reply, name, its, expected, serializer, version, adopt)
             if type(reply) is Reply
             else _unavailable(reply)
-            for name, its, reply in zip(
-                names, tags, await self._entries.read_many(names, tags), strict=True
-            )
+            for name, its, expected, reply in zip(names, own, tags, replies, strict=True)
         ]
         if Tags not in map(type, found):
             return found
         again = {name: it for name, it in zip(names, found, strict=True) if type(it) is Tags}
-        read = dict(zip(again, await self.read(again, serializer, adopt), strict=True))
-        return list(map(read.get, names, found))
+        more: list[Found] = [_ABSENT] * len(again)  # If they keep changing, a claim sorts it out.
+        if reads_left > 1:
+            more = await self._read_some(
+                entries, serializer, adopt, reads_left - 1, [*again], again
+            )
+        return list(map(dict(zip(again, more, strict=True)).get, names, found))
 
     def classify(
         self,
         reply: Reply,
         name: bytes,
+        required: Tags,
         tags: Tags,
         serializer: Serializer | None,
         version: ReadVersion | None,
         adopt: bool = False,
     ) -> Found | Tags:
-        """Judge one entry of a reply. If it carries tags that were not read, returns its tags.
+        """Judge one entry of a reply that has `tags`. If it carries others, returns its tags.
 
-        An entry counts only if it carries all of `tags`, or invalidating one would not reach it.
+        An entry counts only if it carries all that are `required`, or invalidating one would not
+        reach it.
         """
         if not (raw := reply.values[name]):
             return _ABSENT
         shape = reply.shape
         if not (reply.tags is tags and shape and raw.startswith(shape[0], CHECKED_FROM)):
-            stamp: bytes | None = None
-            if is_trusted(reply.values[EVERYTHING] or b"", reply, self._trust_replicas):
-                stamp = tags.label
-                for tag in tags.names:
-                    stamp += reply.values[tag] or b""
-            reply.tags, reply.shape = tags, (shape := shape_of(raw, stamp))
+            reply.tags, reply.shape = tags, (shape := shape_of(raw, self._stamp(reply, tags)))
         if shape:
             _, partial_checksum, start, encoding, fingerprint = shape
             fresh_until, checksum = deadline_and_checksum(raw)
             if crc32(payload := raw[start:], partial_checksum) != checksum:
                 return Missing("damaged", raw)
+            if tags is not required and not tags.covers(required):
+                return Missing("untagged", raw)
             fresh_until /= 1000
         elif not (entry := parse(raw)):
             return Missing("damaged", raw)
-        elif not (carried := Tags.from_label(entry.label)).covers(tags):
+        elif not (carried := Tags.from_label(entry.label)).covers(required):
             return Missing("untagged", raw)
-        elif not tags.wanted.keys() >= set(carried.names):
+        elif not tags.wanted.keys() >= carried.wanted.keys():
+            self.carried.remember(name, carried)
             return carried
-        elif DURABLE in carried.names and identities(entry.versions) == [
-            b"".join(identities(reply.values[tag] or b"")) for tag in carried.names
-        ]:
+        elif self._is_valid(entry, carried, reply):
+            if name in self.carried.tags:
+                self.carried.remember(name, carried)
             tags, fresh_until, (encoding, fingerprint, payload) = carried, entry[0], entry.value
         else:
             return Missing("invalidated", raw)
@@ -167,6 +206,28 @@ class Reader:
             packed = Packed(encoding, fingerprint, payload)
             self.local.put(name, packed, tags, version, version.time + fresh_for)
         return _new(Fresh, (value, raw, fresh_for))
+
+    def _stamp(self, reply: Reply, tags: Tags) -> bytes | None:
+        """The stamp that a valid entry with these tags has, if any can be valid."""
+        values = reply.values
+        if not is_trusted(values[EVERYTHING] or b"", reply, self._trust_replicas):
+            return None
+        try:
+            return tags.label + b"".join(map(values.__getitem__, tags.names))  # type: ignore[arg-type]
+        except TypeError:  # A tag is absent.
+            return None
+
+    def _is_valid(self, entry: Entry, tags: Tags, reply: Reply) -> bool:
+        if DURABLE not in tags.wanted:
+            return self._stamp(reply, tags) == entry.label + entry.versions
+        now = [b"".join(identities(reply.values[tag] or b"")) for tag in tags.names]
+        return identities(entry.versions) == now
+
+
+def tags_in(found: Iterable[Found]) -> Iterator[bytes]:
+    """The tags of all the entries that have a value."""
+    labels = {label_in(each.raw) for each in found if isinstance(each, Fresh | Stale)}
+    return (tag for label in labels for tag in Tags.from_label(label).names)
 
 
 def _unavailable(error: Any) -> Unavailable:

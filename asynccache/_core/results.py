@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from asynccache._core.context import Reads
 from asynccache._core.local import ReadVersion
 from asynccache._store.protocols import Ttl
+from asynccache._support.events import Unstored
 from asynccache._support.exceptions import copy_error
 from asynccache._values.codec import Serializer
 from asynccache._values.entry import Packed
@@ -17,9 +19,10 @@ class Loaded:
     values: dict[bytes, Packed]
     ttls: dict[bytes, Ttl]
     """Of the values that are to be stored."""
-    degraded: bool = False
-    """The loader used a nested call's `fallback`."""
+    degraded: Unstored | None = None
+    """Why a nested call's answer keeps them from being stored."""
     version: ReadVersion | None = None
+    reads: Reads | None = None
 
 
 class Private(NamedTuple):
@@ -36,11 +39,13 @@ class Failed(NamedTuple):
     """What the runner was handling when it made its call. That is no part of the error."""
     shared: bool = False
     """Each waiter is to raise a copy of its own."""
+    reads: Reads | None = None
+    """A caller may catch the error, and then depends on whatever led to it."""
 
     def for_others(self) -> "Failed | None":
         """The failure as it is now, before the runner adds to it. None if it cannot be shared."""
         copy = None if self.personal else copy_error(self.error, self.handling)
-        return None if copy is None else Failed(copy, shared=True)
+        return None if copy is None else Failed(copy, shared=True, reads=self.reads)
 
     def to_raise(self) -> BaseException:
         copy = copy_error(self.error) if self.shared else None

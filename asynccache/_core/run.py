@@ -31,6 +31,7 @@ def timed_out(policy: Policy, timeout: float) -> LoadTimeout:
 async def run_loader(
     load: Load,
     cache: object,
+    place: object,
     settings: Settings,
     local: LocalCache | None,
     task: asyncio.Task[Any],
@@ -46,7 +47,7 @@ async def run_loader(
     version, changed = local.version() if local else None, call.has_changed()
     handling, cancellations, started = sys.exception(), task.cancelling(), perf_counter()
     meter.count("load_start")
-    load.task = task
+    load.task, inside.place, inside.began = task, place, load.since
     try:
         with inside:
             running = call.invoke(policy.loader, names)
@@ -55,7 +56,12 @@ async def run_loader(
                     f"The loader returned a {type(running).__name__}, which cannot be awaited. "
                     "Make it async; for blocking code, pass lambda: asyncio.to_thread(...)."
                 )
-            values = call.values(await running, names)
+            try:
+                values = call.values(await running, names)
+            finally:
+                if inside.clean_ups and not isinstance(sys.exception(), GeneratorExit):
+                    for clean_up in inside.clean_ups:
+                        await clean_up()
     except BaseException as error:
         # Some drivers turn a cancellation into an error of their own.
         cancelled = task.cancelling() > cancellations + load.expired
@@ -67,7 +73,7 @@ async def run_loader(
         meter.stats.load_errors += 1
         meter.record("load_error", perf_counter() - started, error)
         personal = cancelled or load.expired or inside.private or changed or call.has_changed()
-        return Failed(error, personal, handling)
+        return Failed(error, personal, handling, reads=inside.has_read)
     finally:
         load.task = None
         if load.expired:
@@ -78,6 +84,7 @@ async def run_loader(
         meter.unstored("private" if inside.private else "arguments_changed", len(names))
         return Private(dict(zip(names, values, strict=True)))
     loaded = Loaded(serializer := policy.serializer, {}, {}, inside.degraded, version)
+    loaded.reads = inside.has_read
     since = monotonic() if len(names) > 1 else 0.0
     try:
         for name, value in zip(names, values, strict=False):
@@ -86,7 +93,7 @@ async def run_loader(
                 packed = serializer.pack(value)
             packed = loaded.values[name] = settings.to_store(packed, policy.compress)
             if inside.degraded:
-                meter.unstored("fallback")
+                meter.unstored(inside.degraded)
             elif not (ttl := policy.expiry.ttl_of(value)):
                 meter.unstored("ttl")
             elif settings.fits(packed.payload, meter):

@@ -16,6 +16,7 @@ from asynccache._core.reads import Found, Missing
 from asynccache._core.results import Result
 from asynccache._keys.names import Tags
 from asynccache._store.protocols import ClaimMode, Granted
+from asynccache._support.events import Unstored
 from asynccache._values.entry import HEAD_SIZE
 
 NOTHING: Any = MappingProxyType({})
@@ -82,7 +83,7 @@ class Waiter:
     """The first bytes of each stored entry that it could not use, which a claim may replace."""
     other_shapes: set[bytes] = NOTHING
     """Those entries that another version of the program may have stored, and still wants."""
-    stale: Collection[bytes] = NOTHING
+    stale: Mapping[bytes, Tags] = NOTHING
     """The entries that it only refreshes. It waits for nobody else's load of these."""
     forced = False
     """It loads whatever is stored, and takes the leases from their holders."""
@@ -90,6 +91,8 @@ class Waiter:
     """If it is shed, it has a fallback or an old value."""
     lender: Permit | None = None
     """The permit of the loader that made the call."""
+    is_nested = False
+    """A loader made the call, and depends on its answers."""
     joins = Joins.ANY
     joins_until = math.inf
 
@@ -139,6 +142,12 @@ class Load(Permit):
     """Nothing that depends on time can happen to it before this."""
     least_lease = 0.0
     """Its leases must last this long, since it is about to block the loop."""
+    mark: Any = None
+    """The journal's, from its claim."""
+    tags: dict[bytes, Tags] = NOTHING
+    """Where the result has more than its call named: each entry's tags and dependencies."""
+    refused: dict[bytes, Unstored] = NOTHING
+    """The entries that its dependencies keep from being stored, and why."""
     heard: bytes | None = None
     """A message that came while it was claiming."""
     unavailable = False
@@ -167,6 +176,14 @@ class Load(Permit):
             self.history = max(histories, key=lambda history: _URGENCY[history.mode])
         self.waiters: dict[Waiter, Collection[bytes]] = {}
         """Each with the entries that it wants of this load."""
+
+    def tags_of(self, name: bytes) -> Tags:
+        return self.tags.get(name) or self.entries[name]
+
+    def came_in_time(self, waiter: Waiter) -> bool:
+        """Whether the waiter's call began before all that the result shows was read."""
+        reads = getattr(self.result, "reads", None)
+        return waiter.began < self.began and not (reads and reads.data_from <= waiter.since)
 
     @property
     def holders(self) -> bytes:

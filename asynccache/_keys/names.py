@@ -1,8 +1,9 @@
 """The names under which things are stored, relative to the namespace.
 
 A name is a kind, then the user's text in braces: `v:{product:7}`. The kinds are `v` for an entry
-and `l` for its lease, `t` and `f` for tags, `k` for a lock and `q` for its queue, `r` for a rate
-limiter's bucket, and `b`, `n` and `j` for a filter, its next version and its journal.
+and `l` for its lease, `t`, `f`, `d` and `w` for tags, `c` for the journal of changes, `k` for a
+lock and `q` for its queue, `r` for a rate limiter's bucket, and `b`, `n` and `j` for a filter, its
+next version and its journal.
 """
 
 import re
@@ -15,6 +16,7 @@ Values: TypeAlias = dict[bytes, bytes | None]
 """What is stored under each name. In a request, only the names count."""
 
 _LONGEST = 200
+_START = re.compile(rb"[^:(]*+(?=[:(])")
 
 
 def stored_name(kind: bytes, text: str) -> bytes:
@@ -65,6 +67,17 @@ def tag_name(tag: str) -> bytes:
     return stored_name(b"t", tag)
 
 
+def key_tag(entry: bytes) -> bytes:
+    """The tag on all that was built from an entry. It goes whenever the entry is changed."""
+    return b"d" + entry[1:]
+
+
+def family_tag(tag: bytes) -> bytes:
+    """A wide tag, that goes with any key or tag that starts as this one does, as `user:7` does."""
+    start = _START.match(tag, 3)
+    return b"w:{%b}" % (start[0] if start else b"")
+
+
 def function_tag(family: str) -> bytes:
     """The implicit tag on every entry of one function, which `invalidate_all()` deletes."""
     digest = blake2b(family.encode("utf-8", "surrogatepass"), digest_size=6).hexdigest()
@@ -78,6 +91,12 @@ DURABLE = b"f:{durable}"
 """The implicit tag that marks a durable value. Nothing invalidates it, and no function has it."""
 
 
+JOURNAL = b"c:{changes}"
+
+ANY_CHANGE = b"w:"
+"""Within a process, it stands for every wide tag."""
+
+
 def is_implicit(name: bytes) -> bool:
     return name == EVERYTHING or name.startswith(b"f:")
 
@@ -85,7 +104,7 @@ def is_implicit(name: bytes) -> bool:
 class Tags:
     """The tag names of an entry, in a fixed order, with `EVERYTHING` first."""
 
-    __slots__ = ("label", "names", "wanted")
+    __slots__ = ("label", "names", "wanted", "watched")
 
     def __init__(self, names: Iterable[bytes] = ()) -> None:
         self.names = (EVERYTHING, *sorted(set(names) - {EVERYTHING}))
@@ -93,6 +112,11 @@ class Tags:
         """The names as an entry records them."""
         self.wanted: Values = dict.fromkeys(self.names)
         """What to read together with the entry."""
+        self.watched: Sequence[bytes] = self.names
+        """The names whose invalidation in this process reaches the entry."""
+        if b"\nd:" in self.label or b"\nw:" in self.label:
+            keys = [sibling(b"v", name) for name in self.names if name.startswith(b"d:")]
+            self.watched = (*self.names, *keys, *[ANY_CHANGE][: b"\nw:" in self.label])
 
     def covers(self, other: "Tags") -> bool:
         return self.label == other.label or set(self.names).issuperset(other.names)

@@ -27,10 +27,14 @@ class Script:
     """A Lua script. `stores` says that a Redis at `maxmemory` would refuse it.
 
     `preamble` gives arguments that go before the caller's. It is asked at the moment of sending,
-    when the server is known.
+    when the server is known. One that is `timed` ends its reply with the time in microseconds, or
+    with 0, which the caller does not get.
     """
 
-    def __init__(self, source: bytes, preamble: Preamble | None, stores: bool) -> None:
+    def __init__(
+        self, source: bytes, preamble: Preamble | None, stores: bool, timed: bool = False
+    ) -> None:
+        self.timed = timed
         self.source = source
         self.sha = sha1(source, usedforsecurity=False).hexdigest().encode()
         self.preamble = preamble

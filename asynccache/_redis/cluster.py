@@ -137,6 +137,9 @@ class ClusterRouter:
             return Server(self.timeout)
         return self._shard(partition_of(name)).pipeline.server
 
+    def servers(self) -> list[Server]:
+        return [shard.pipeline.server for shard in self._shards.values()]
+
     async def shards(self) -> list[Shard]:
         await self._directory.refresh()
         return list(dict.fromkeys(map(self._shard, range(len(self._prefixes)))))

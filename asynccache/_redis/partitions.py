@@ -46,6 +46,20 @@ def hash_tags() -> list[bytes]:
     return [found[partition] for partition in range(PARTITIONS)]
 
 
+def name_in(partition: int) -> bytes:
+    """The wide tag of a partition, which goes with any change there."""
+    return _wide_tags()[partition]
+
+
+@functools.cache
+def _wide_tags() -> dict[int, bytes]:
+    found: dict[int, bytes] = {}
+    candidates = (b"w:{%x}" % number for number in count())
+    while len(found) < PARTITIONS:
+        found.setdefault(partition_of(name := next(candidates)), name)
+    return found
+
+
 class _Map(NamedTuple):
     epoch: int
     owners: list[Endpoint]

@@ -294,7 +294,11 @@ class Pipeline:
         again = Batch()
         errors: dict[Call, CacheError] = {}
         for call, reply in batch.calls.items():
-            if type(reply) is not Refusal or (self._clustered and reply.redirects):
+            if type(reply) is not Refusal:
+                if call.script and call.script.timed and (shown := reply.pop()):
+                    self.server.reading = self.server.reading.updated(batch.sent_at, shown / 1e6)
+                continue
+            if self._clustered and reply.redirects:
                 continue
             if call.script and reply.text.startswith("NOSCRIPT"):
                 # Redis has forgotten the script, so the call did not run and is safe to repeat.

@@ -39,6 +39,9 @@ class Router(Protocol):
 
     def server_of(self, name: bytes) -> Server: ...
 
+    def servers(self) -> list[Server]:
+        """Those that it has talked to, and still would."""
+
     async def shards(self) -> list[Shard]: ...
 
     def subscribe(
@@ -87,6 +90,9 @@ class SingleRouter:
 
     def server_of(self, name: bytes) -> Server:
         return self._shard.pipeline.server
+
+    def servers(self) -> list[Server]:
+        return [self._shard.pipeline.server]
 
     async def shards(self) -> list[Shard]:
         return [self._shard]

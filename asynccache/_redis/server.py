@@ -7,6 +7,7 @@ from hashlib import blake2b
 from time import time
 from typing import Any
 
+from asynccache._redis.clock import Reading
 from asynccache._redis.timeout import SLOWEST_UPLOAD
 from asynccache._support.clock import monotonic
 
@@ -30,6 +31,8 @@ class Server:
         """Set where a replica that has left may be about to take over."""
         self.offset = time() - monotonic()
         """What its clock shows, less `monotonic()`. Our wall clock plays no part once connected."""
+        self.reading = Reading()
+        """Bounds on the same, from the replies of scripts that tell the time."""
         self._clock_of: bytes | None = None
         self._timeout = timeout
         self._sampled = self._due = 0.0

@@ -6,7 +6,7 @@ Rows are plain tuples, since a batch makes one for each key.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from asynccache._keys.names import Tags, Values
 from asynccache._redis.batch import Reply
@@ -142,6 +142,33 @@ class LeaseStore(Protocol):
         """Who is loading the entry, as in `Busy`."""
 
 
+JOURNAL_CAPACITY = 32_768
+"""How many names a journal holds."""
+
+Unchanged: TypeAlias = tuple[bytes, bytes, float]
+"""An entry, a tag of its, and a moment on `monotonic`."""
+
+
+class Journal(Protocol):
+    """When tags were last invalidated. Writing or deleting an entry invalidates its `key_tag`."""
+
+    @property
+    def wide_tag(self) -> Callable[[bytes], bytes]:
+        """Gives a tag that is invalidated together with this one, and with many others."""
+
+    def must_open(self, name: bytes) -> bool:
+        """Whether `open_all` is due before this entry is loaded. A claim opens only its own."""
+
+    async def open_all(self) -> None:
+        """A journal knows only of changes since it was opened."""
+
+    def mark(self) -> Any:
+        """What is known of the servers' clocks, which is most exact just after a claim."""
+
+    async def check(self, mark: Any, rows: Sequence[Unchanged]) -> list[bool | CacheError]:
+        """For each, whether the tag has certainly not been invalidated since that moment."""
+
+
 class Store(Protocol):
     """One event loop's access to a backend."""
 
@@ -152,6 +179,9 @@ class Store(Protocol):
 
     @property
     def leases(self) -> LeaseStore: ...
+
+    @property
+    def journal(self) -> Journal: ...
 
     def listen(self) -> None:
         """Pass messages to the listeners from now on. It does not wait."""

@@ -10,6 +10,7 @@ value is valid while the identity is. `lua/stamp.lua` makes versions, and `lua/t
 them by replacing the first five bytes.
 """
 
+from asynccache._keys.names import Tags
 from asynccache._redis.batch import Reply
 
 SIZE = 13
@@ -29,3 +30,7 @@ def distrusted(version: bytes) -> bytes:
 def identities(versions: bytes) -> list[bytes]:
     """Of each of several joined versions."""
     return [versions[at : at + SIZE][_IDENTITY] for at in range(0, len(versions), SIZE)]
+
+
+def by_tag(tags: Tags, versions: bytes) -> dict[bytes, bytes]:
+    return {name: versions[at * SIZE : (at + 1) * SIZE] for at, name in enumerate(tags.names)}

@@ -18,7 +18,7 @@ EventKind: TypeAlias = Literal[
 
 Unstored: TypeAlias = Literal[
     "invalidated", "unavailable", "no_lease", "too_large", "ttl", "private", "fallback",
-    "arguments_changed",
+    "arguments_changed", "stale_input", "dependencies",
 ]  # fmt: skip
 """Why a result was not stored."""
 

@@ -87,6 +87,11 @@ def value_in(raw: bytes) -> Packed:
     return Packed(encoding, fingerprint, raw[HEAD_SIZE + size :])
 
 
+def label_in(raw: bytes) -> bytes:
+    """That of an entry which is known to be sound."""
+    return raw[HEAD_SIZE : HEAD_SIZE + _unpack_head(raw)[-2]]
+
+
 Shape = tuple[bytes, int, int, int, bytes]
 """What entries with one stamp and one type have in common: the bytes from `CHECKED_FROM` to the
 payload, the CRC of those, where the payload starts, the encoding and the fingerprint."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from asynccache._redis.breaker import SOLE, Breakers
 from asynccache._store.memory.entries import MemoryEntries, MemoryLeases
+from asynccache._store.memory.journal import MemoryJournal
 from asynccache._store.memory.table import Table
 from asynccache._store.protocols import Listener
 from asynccache._support.events import Check
@@ -15,6 +16,7 @@ class MemoryBackend:
 
     def __init__(self, clock: Callable[[], float], breakers: Breakers, max_size: int) -> None:
         self.table = Table(clock, max_size)
+        self.journal = MemoryJournal(self.table)
         self.breaker = breakers.shards[SOLE]
 
     def open(self, *, drops: bool = False) -> "MemoryStore":
@@ -27,7 +29,8 @@ class MemoryStore:
         self._breaker = backend.breaker
         self._listening = False
         self.listeners: list[Listener] = []
-        self.entries = MemoryEntries(table)
+        self.entries = MemoryEntries(table, backend.journal)
+        self.journal = backend.journal
         self.leases = MemoryLeases(table)
 
     def listen(self) -> None:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 from zlib import crc32
 
-from asynccache._keys.names import DURABLE, Tags, Values, is_entry, sibling
+from asynccache._keys.names import DURABLE, Tags, Values, is_entry, key_tag, sibling
 from asynccache._redis.batch import Reply
+from asynccache._store.memory.journal import MemoryJournal
 from asynccache._store.memory.rows import Rank
 from asynccache._store.memory.table import Table
 from asynccache._store.protocols import (
@@ -96,6 +97,10 @@ class _Operations:
 class MemoryEntries(_Operations):
     """Nothing is announced to local tiers: the only one is this process's, which knows."""
 
+    def __init__(self, table: Table, journal: MemoryJournal) -> None:
+        super().__init__(table)
+        self._journal = journal
+
     async def read(self, name: bytes, others: Values, /) -> Reply:
         return self._read(name, *others)
 
@@ -123,6 +128,7 @@ class MemoryEntries(_Operations):
                 return None
             checked = b"%b%d" % (wanted, total := int(digits) + by)
             self._store(name, raw[:8] + crc32(checked).to_bytes(4) + checked, table.remaining(name))
+            self._changed(name)
             return total
 
     async def delete(self, rows: Sequence[Delete]) -> list[bytes | CacheError]:
@@ -135,7 +141,13 @@ class MemoryEntries(_Operations):
     def _put(self, name: bytes, body: bytes, ttl: Ttl, head: bytes | None) -> bool:
         if allowed := head in (None, self._head(name)):
             self._write(name, body, ttl)
+            self._changed(name)
         return allowed
+
+    def _changed(self, name: bytes) -> None:
+        if is_entry(name):
+            self._table.delete(name := key_tag(name))
+        self._journal.log(name)
 
     def _delete(self, name: bytes, durables: bytes | None) -> bytes:
         table = self._table
@@ -150,6 +162,7 @@ class MemoryEntries(_Operations):
             table.delete(name)
         if is_entry(name):
             self._end_lease(name, Message.RELEASED)
+        self._changed(name)
         return identity
 
 

@@ -13,6 +13,7 @@ from asynccache._redis.subscription import Subscription
 from asynccache._store.protocols import Listener
 from asynccache._store.redis.entries import RedisEntries
 from asynccache._store.redis.examination import examine
+from asynccache._store.redis.journal import Openings, RedisJournal
 from asynccache._store.redis.leases import RedisLeases
 from asynccache._store.redis.partitioned import PartitionedEntries
 from asynccache._store.redis.scripts import Channels, script
@@ -36,6 +37,7 @@ class RedisBackend:
         self.channels = Channels(stem + b"wake", stem + b"drop")
         # A primary that is cut off from its cluster stops by itself, after 15 s by default.
         self.deposed_for = 30.0 if target.kind == "cluster" else math.inf
+        self.openings = Openings()
         self._target = target
         self._timeout = timeout
         self._trust_replicas = trust_replicas
@@ -69,7 +71,8 @@ class RedisStore:
         self._closed = False
         self.listeners: list[Listener] = []
         self.entries = entries
-        self.leases = RedisLeases(entries.jobs, channels)
+        self.journal = RedisJournal(router, entries.jobs, backend.openings)
+        self.leases = RedisLeases(entries.jobs, self.journal, channels)
 
     def listen(self) -> None:
         if self._subscription:

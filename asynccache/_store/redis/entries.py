@@ -2,19 +2,31 @@
 
 from collections.abc import Sequence
 from itertools import repeat
+from typing import Any
 from zlib import crc32
 
-from asynccache._keys.names import DURABLE, Tags, Values, is_entry, lease_names
-from asynccache._redis.batch import Call, Reply
+from asynccache._keys.names import (
+    DURABLE,
+    JOURNAL,
+    Tags,
+    Values,
+    family_tag,
+    is_entry,
+    key_tag,
+    lease_names,
+    sibling,
+)
+from asynccache._redis.batch import Reply
 from asynccache._redis.router import Router
-from asynccache._store.protocols import Delete, Put
+from asynccache._store.protocols import NO_DURABLES, Delete, Put
 from asynccache._store.redis.jobs import Columns, Job, Jobs
-from asynccache._store.redis.scripts import Channels, deadline, script, ttl_columns
+from asynccache._store.redis.scripts import Channels, journaled, ttl_columns
 from asynccache._support.errors import CacheError, CacheUnavailable
 
-_PUT = script(__name__, "leases", "put", preamble=deadline, stores=True)
-_INCREMENT = script(__name__, "leases", "increment", preamble=deadline, stores=True)
-_DELETE = script(__name__, "leases", "tags", "delete")
+_PUT = journaled(__name__, "leases", "put", late=True, stores=True)
+_INCREMENT = journaled(__name__, "leases", "increment", late=True, stores=True)
+_DELETE = journaled(__name__, "leases", "tags", "delete")
+_LOG = journaled(__name__, "journal_log")
 
 _LATE = "A write reached Redis after its deadline"
 
@@ -23,7 +35,6 @@ class RedisEntries:
     def __init__(self, router: Router, channels: Channels, trust_replicas: bool) -> None:
         self.jobs = Jobs(router, trust_replicas)
         self.read = router.read
-        self._router = router
         self._channels = channels
         self._trust_replicas = trust_replicas
 
@@ -47,24 +58,43 @@ class RedisEntries:
         names, bodies, ttls, heads = zip(*rows, strict=True)
         guards = [b"" if head is None else b"=" + head for head in heads]
         args: Columns = [*ttl_columns(ttls), guards, bodies]
-        job = Job(_PUT, [names, lease_names(names)], self._channels, args, [*map(len, bodies)])
-        (outcomes,) = await self.jobs.run(job)
+        tags = list(map(key_tag, names))
+        keys, sizes = [names, lease_names(names), tags], [*map(len, bodies)]
+        outcomes = await self._change(Job(_PUT, keys, self._channels, args, sizes, changes=tags))
         known: dict[object, bool | CacheError] = {1: True, 0: False, -1: CacheUnavailable(_LATE)}
         return [known.get(outcome, outcome) for outcome in outcomes]
 
     async def increment(self, name: bytes, by: int, found: bytes, wanted: bytes) -> int | None:
         args = (*self._channels, by, found, wanted, crc32(wanted))
-        call = Call(_INCREMENT, (name, *lease_names([name])), args)
-        ((outcome, total),) = await self._router.run([call])
-        if outcome < 0:
+        keys = [[name], lease_names([name]), [key_tag(name)]]
+        (reply,) = await self._change(Job(_INCREMENT, keys, args, [], changes=keys[2]))
+        if isinstance(reply, CacheError):
+            raise reply
+        if reply[0] < 0:
             raise CacheUnavailable(_LATE)
-        return int(total) if outcome else None
+        return int(reply[1]) if reply[0] else None
 
     async def delete(self, rows: Sequence[Delete]) -> list[bytes | CacheError]:
-        keys = [
-            [name for name, _ in rows],
-            [lease_names([name])[0] if is_entry(name) else name for name, _ in rows],
-        ]
+        return await self._change(self._deletion(rows))
+
+    def _deletion(self, rows: Sequence[Delete]) -> Job:
+        names = [name for name, _ in rows]
+        leases = [sibling(b"l", name) if is_entry(name) else name for name in names]
+        tags = [key_tag(name) if is_entry(name) else name for name in names]
         durables = [b"" if which is None else b"=" + which for _, which in rows]
-        job = Job(_DELETE, keys, (*self._channels, DURABLE), [durables])
-        return (await self.jobs.run(job))[0]
+        common = (*self._channels, DURABLE)
+        return Job(_DELETE, [names, leases, tags], common, [durables], changes=tags)
+
+    async def _change(self, job: Job) -> list[Any]:
+        """Where one script cannot reach the journal, the change comes first, and then the log.
+
+        A loader that asked the journal between the two holds versions, so those go once more.
+        """
+        (outcomes,) = await self.jobs.run(job)
+        if not (self.jobs.sharded and job.changes):
+            return outcomes
+        tags = list({*job.changes, *map(family_tag, job.changes)})
+        (logged,) = await self.jobs.run(Job(_LOG, [[JOURNAL] * len(tags)], (), [tags], changes=()))
+        (deleted,) = await self.jobs.run(self._deletion([(tag, NO_DURABLES) for tag in tags]))
+        error = next((it for it in (*logged, *deleted) if isinstance(it, CacheError)), None)
+        return [error] * len(outcomes) if error else outcomes

@@ -5,16 +5,19 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeAlias
 
-from asynccache._keys.names import Tags, is_implicit
+from asynccache._keys.names import JOURNAL, Tags, family_tag, is_implicit
 from asynccache._redis.batch import MAX_BYTES, Call, Script, Words
 from asynccache._redis.cluster import ClusterRouter
 from asynccache._redis.faults import CrossSlot
-from asynccache._redis.partitions import partition_of
+from asynccache._redis.partitions import name_in, partition_of
 from asynccache._redis.router import Router
+from asynccache._store.protocols import JOURNAL_CAPACITY
 from asynccache._store.redis.scripts import millis, script
 from asynccache._support.errors import CacheError
 
 Columns: TypeAlias = Sequence[Sequence[bytes | int]]
+
+_CAPACITY_OF_A_PARTITION = 128
 
 _STAMP = script(
     __name__,
@@ -37,19 +40,24 @@ class Job(NamedTuple):
     partitions: Sequence[int] | None = None
     """On a cluster, where each row lies. By default, with its first key."""
     last: bool = False
+    changes: Sequence[bytes] | None = None
+    """For a script that uses the journal: the tag that each row changes, if they change any."""
 
 
 class Jobs:
     def __init__(self, router: Router, trust_replicas: bool) -> None:
         self._router = router
         self._trust_replicas = int(trust_replicas)
-        self._clustered = isinstance(router, ClusterRouter)
-        self._sharded = False
+        self.clustered = isinstance(router, ClusterRouter)
+        self.sharded = False
         """The one endpoint has shards behind it, and refuses a script whose keys lie apart."""
+
+    def wide_tag(self, tag: bytes) -> bytes:
+        return name_in(partition_of(tag)) if self.clustered else family_tag(tag)
 
     async def run(self, *jobs: Job) -> list[list[Any]]:
         """For each job, the reply or the error of each row. It takes one round trip."""
-        plans, sharded = list(map(self._plan, jobs)), self._sharded
+        plans, sharded = list(map(self._plan, jobs)), self.sharded
         replies = iter(await self._router.run_each([call for plan in plans for call, _ in plan]))
         results = []
         for job, plan in zip(jobs, plans, strict=True):
@@ -63,7 +71,7 @@ class Jobs:
                     for row, outcome in zip(rows, reply, strict=True):
                         outcomes[row] = outcome
             if not sharded and type(outcomes[0]) is CrossSlot:
-                self._sharded = True
+                self.sharded = True
                 (outcomes,) = await self.run(job)
             results.append(outcomes)
         return results
@@ -76,7 +84,7 @@ class Jobs:
         Each distinct tag is stamped once. On a cluster, each partition has its own implicit tags.
         """
         kinds: Sequence[Any] = tags
-        if self._clustered:
+        if self.clustered:
             kinds = list(zip(map(partition_of, names), tags, strict=True))
         longest: dict[Any, float] = {}
         for kind, keep in zip(kinds, keeps, strict=False):
@@ -85,7 +93,7 @@ class Jobs:
         wanted: dict[tuple[int, bytes], float] = {}
         places = {}
         for kind, keep in longest.items():
-            places[kind] = _places(*kind) if self._clustered else [(0, tag) for tag in kind.names]
+            places[kind] = _places(*kind) if self.clustered else [(0, tag) for tag in kind.names]
             for place in places[kind]:
                 wanted[place] = max(keep, wanted.get(place, 0))
         partitions, keys = zip(*wanted, strict=True)
@@ -101,22 +109,40 @@ class Jobs:
         """The calls that make up a job, each with the numbers of its rows."""
         names, size = job.keys[0], sum(job.sizes)
         homes: Iterable[Hashable]
-        if self._clustered:
+        if self.clustered:
             homes = job.partitions or map(partition_of, names)
-        elif self._sharded:
+        elif self.sharded:
             homes = names
         elif size > MAX_BYTES:
             homes = repeat(None, len(names))
         else:
             keys, args = (*chain(*job.keys),), (*job.common, *chain(*job.args))
-            return [(Call(job.script, keys, args, None, b"", size, job.last), range(len(names)))]
+            call = Call(job.script, keys, args, None, b"", size, job.last)
+            return [(self._with_journal(call, job.changes), range(len(names)))]
 
         groups: dict[tuple[Hashable, int], list[int]] = {}
         size = 0
         for row, home in enumerate(homes):
             size += job.sizes[row] if job.sizes else 0
             groups.setdefault((home, size // MAX_BYTES), []).append(row)
-        return [(_call(job, rows, home), rows) for (home, _), rows in groups.items()]
+        plan: list[tuple[Call, Sequence[int]]] = []
+        for (home, _), rows in groups.items():
+            changes = job.changes and [job.changes[row] for row in rows]
+            plan.append((self._with_journal(_call(job, rows, home), changes), rows))
+        return plan
+
+    def _with_journal(self, call: Call, changes: Sequence[bytes] | None) -> Call:
+        """Add what `journal.lua` takes away."""
+        if changes is None:
+            return call
+        if self.sharded and changes:
+            call.args += 0, 0
+        else:
+            # An implicit tag has a copy in each partition, so only the call's home says which.
+            wide = {name_in(call.home)} if type(call.home) is int else {*map(family_tag, changes)}
+            call.keys += (*wide, JOURNAL)
+            call.args += len(wide), _CAPACITY_OF_A_PARTITION if self.clustered else JOURNAL_CAPACITY
+        return call
 
 
 def _places(home: int, tags: Tags) -> list[tuple[int, bytes]]:

@@ -17,6 +17,7 @@ from asynccache._store.protocols import (
     Renew,
 )
 from asynccache._store.redis.jobs import Job, Jobs
+from asynccache._store.redis.journal import RedisJournal
 from asynccache._store.redis.scripts import Channels, millis, script, ttl_columns
 from asynccache._support.errors import CacheError
 from asynccache._values.entry import pack_body
@@ -31,8 +32,9 @@ _CHANGED = Changed()
 
 
 class RedisLeases:
-    def __init__(self, jobs: Jobs, channels: Channels) -> None:
+    def __init__(self, jobs: Jobs, journal: RedisJournal, channels: Channels) -> None:
         self._jobs = jobs
+        self._journal = journal
         self._channels = channels
 
     async def claim(
@@ -41,7 +43,8 @@ class RedisLeases:
         names, tags, tokens, modes = zip(*rows, strict=True)
         common = millis(length), millis(BACKOFF_MEMORY)
         job = Job(_CLAIM, [names, lease_names(names)], common, [tokens, modes], last=True)
-        stamps, replies = await self._jobs.stamp(names, tags, repeat(length), job)
+        opening = self._journal.opening(names[0])
+        stamps, _, replies = await self._jobs.stamp(names, tags, repeat(length), opening, job)
         granted = {stamp: _granted(stamp, 0) for stamp in set(stamps)}
         return [
             granted[stamp] if reply == 0 else _outcome(stamp, reply)

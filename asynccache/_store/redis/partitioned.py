@@ -13,13 +13,14 @@ from asynccache._redis.cluster import ClusterRouter
 from asynccache._redis.partitions import PARTITIONS, partition_of
 from asynccache._store.protocols import NO_DURABLES, Delete
 from asynccache._store.redis.entries import RedisEntries
-from asynccache._store.redis.scripts import Channels, millis, script
+from asynccache._store.redis.jobs import Job
+from asynccache._store.redis.scripts import Channels, journaled, millis, script
 from asynccache._store.versions import distrusted, is_trusted
 from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheError, CacheUnavailable
 from asynccache._support.tasks import in_groups
 
-_SWEEP = script(__name__, "tags", "tag_sweep")
+_SWEEP = journaled(__name__, "tags", "tag_sweep")
 _ANNOUNCE = script(__name__, "leases", "tag_swept")
 _CLOSED_FOR = 5.0
 """How long tags stay closed if the process that sweeps dies: seconds, or timeouts if longer."""
@@ -94,8 +95,14 @@ class PartitionedEntries(RedisEntries):
 
         async def each_copy(close_for: int) -> list[object]:
             args = (mark, close_for, os.urandom(8))
-            calls = [Call(_SWEEP, (tag,), args, home=home) for home in range(PARTITIONS)]
-            return await in_groups(self._cluster.run_each, calls)
+
+            async def in_some(homes: Sequence[int]) -> list[object]:
+                tags = [tag] * len(homes)
+                return (
+                    await self.jobs.run(Job(_SWEEP, [tags], args, [], (), homes, changes=tags))
+                )[0]
+
+            return await in_groups(in_some, range(PARTITIONS))
 
         if self._cluster.whole:
             replies = await each_copy(millis(hold))

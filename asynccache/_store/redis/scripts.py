@@ -27,6 +27,15 @@ def script(
     return Script(source, preamble, stores)
 
 
+def journaled(module: str, *names: str, late: bool = False, stores: bool = False) -> Script:
+    """A script that uses the journal. With `late`, its first argument is its `deadline`."""
+
+    def preamble(server: Server, call: Call) -> Words:
+        return (server.epoch, *deadline(server, call)) if late else (server.epoch,)
+
+    return Script(script(module, "journal", *names).source, preamble, stores, timed=True)
+
+
 def deadline(server: Server, call: Call) -> Words:
     """A preamble for a write that must not land after its sender has given up."""
     return (server.deadline(call.size),)

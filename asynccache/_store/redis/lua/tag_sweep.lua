@@ -29,4 +29,5 @@ elseif not deleting then
     replace('2' .. struct.pack('>I4', closed_until) .. ARGV[3])
   end
 end
-return 1
+log(KEYS)
+return timed({1})

@@ -1,0 +1,97 @@
+"""The journal of recent changes on Redis. `lua/journal.lua` has its format.
+
+It lies with the names that it is about, so a change and its record are one script. A cluster has
+one for each partition, so a dead shard fails nobody else's. Its times are the server's own.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from asynccache._keys.names import JOURNAL, is_implicit
+from asynccache._redis.clock import Reading
+from asynccache._redis.partitions import PARTITIONS, name_in, partition_of
+from asynccache._redis.router import Router
+from asynccache._redis.server import Server
+from asynccache._store.protocols import Unchanged
+from asynccache._store.redis.jobs import Job, Jobs
+from asynccache._store.redis.scripts import journaled
+from asynccache._support.clock import monotonic
+from asynccache._support.errors import CacheError
+from asynccache._support.tasks import in_groups
+
+_OPEN = journaled(__name__, "journal_open", stores=True)
+_CHECK = journaled(__name__, "journal_check")
+
+_REOPEN_AFTER = 1200.0
+"""A third of the time for which an unused journal is kept."""
+_REOPEN_AT_MOST_EVERY = 5.0
+
+
+@dataclass
+class Openings:
+    """When a process last opened all of a cluster's journals."""
+
+    at: float = -math.inf
+    epochs: set[bytes] = field(default_factory=set)
+    """Of the servers that had them then."""
+    lacking: bool = False
+    """One has since been found too young."""
+
+
+class RedisJournal:
+    def __init__(self, router: Router, jobs: Jobs, openings: Openings) -> None:
+        self.wide_tag = jobs.wide_tag
+        self._router = router
+        self._jobs = jobs
+        self._openings = openings
+
+    def opening(self, name: bytes) -> Job:
+        """To go with a claim. Its reply also ties the server's clock to ours."""
+        return Job(_OPEN, [[JOURNAL]], (), [], partitions=[partition_of(name)], changes=())
+
+    def must_open(self, name: bytes) -> bool:
+        if not self._jobs.clustered:
+            return False
+        openings, now = self._openings, monotonic()
+        doubtful = openings.lacking or self._router.server_of(name).epoch not in openings.epochs
+        return now > openings.at + (_REOPEN_AT_MOST_EVERY if doubtful else _REOPEN_AFTER)
+
+    async def open_all(self) -> None:
+        openings, homes = self._openings, range(PARTITIONS)
+        openings.at, openings.lacking = monotonic(), False
+        await self._jobs.run(Job(_OPEN, [[JOURNAL] * PARTITIONS], (), [], (), homes, changes=()))
+        openings.epochs = {server.epoch for server in self._router.servers()}
+
+    def mark(self) -> Mapping[Server, Reading]:
+        return {server: server.reading for server in self._router.servers()}
+
+    async def check(self, mark: Any, rows: Sequence[Unchanged]) -> list[bool | CacheError]:
+        clustered = self._jobs.clustered
+        places = [
+            (partition_of(entry if is_implicit(tag) else tag) if clustered else 0, tag)
+            for entry, tag, _ in rows
+        ]
+        distinct = list(dict.fromkeys(places))
+        times = dict(zip(distinct, await in_groups(self._times, distinct), strict=True))
+        return [
+            self._is_before(times[place], since, self._router.server_of(name_in(place[0])), mark)
+            for place, (_, _, since) in zip(places, rows, strict=True)
+        ]
+
+    async def _times(self, places: Sequence[tuple[int, bytes]]) -> list[int | CacheError]:
+        homes, tags = zip(*places, strict=True)
+        job = Job(_CHECK, [[JOURNAL] * len(tags)], (), [tags], partitions=homes, changes=())
+        return (await self._jobs.run(job))[0]
+
+    def _is_before(
+        self, time: int | CacheError, since: float, server: Server, mark: Mapping[Server, Reading]
+    ) -> bool | CacheError:
+        if isinstance(time, CacheError):
+            return time
+        now = server.reading
+        earliest = max(now.earliest(since), mark.get(server, now).earliest(since))
+        before = since > now.steady_since and abs(time) / 1e6 < earliest
+        self._openings.lacking |= time < 0 and not before
+        return before
