@@ -1,0 +1,1 @@
+"""What a statement reads and writes, as tags. No I/O."""
