@@ -5,7 +5,7 @@ from typing import Literal
 
 from asynccache._core.driver import Driver
 from asynccache._core.reads import Fresh, Stale, Unavailable
-from asynccache._keys.names import UNTAGGED, Tags, is_implicit, text_of
+from asynccache._keys.names import UNTAGGED, Tags, text_of
 from asynccache._store.protocols import Store
 from asynccache._support.tokens import place_of
 from asynccache._values.entry import parse
@@ -33,7 +33,7 @@ async def inspect_entry(store: Store, driver: Driver, name: bytes) -> EntryInfo:
         raise found.error()
     entry, size = parse(found.raw), len(found.raw)
     names = Tags.from_label(entry.label).names if entry else ()
-    tags = tuple(text_of(tag) for tag in names if not is_implicit(tag))
+    tags = tuple(text_of(tag) for tag in names if tag.startswith(b"t:"))
     if isinstance(found, Fresh):
         return EntryInfo("fresh", found.fresh_for, size, tags, loading)
     if isinstance(found, Stale):

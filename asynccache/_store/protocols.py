@@ -157,7 +157,7 @@ class Journal(Protocol):
         """Gives a tag that is invalidated together with this one, and with many others."""
 
     def must_open(self, name: bytes) -> bool:
-        """Whether `open_all` is due before this entry is loaded. A claim opens only its own."""
+        """Whether this caller is to `open_all` before it claims. A claim opens only its own."""
 
     async def open_all(self) -> None:
         """A journal knows only of changes since it was opened."""

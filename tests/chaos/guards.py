@@ -70,6 +70,14 @@ GUARDS = {
         "_core/context.py", "def in_loader(self) -> bool:",
         "def in_loader(self) -> bool:\n        return False", "stale", ("drop-subscriptions",), 4,
     ),
+    "nested-keys": Guard("_core/fetch.py", "chain(map(key_tag, entries), tags)", "tags", "stale"),
+    "journal": Guard("_core/dependencies.py", "if unchanged is not True:", "if False:", "stale"),
+    "old-snapshot": Guard(
+        "_core/dependencies.py", "if reads.data_from < load.since else", "if False else", "stale"
+    ),
+    "old-snapshot-joiners": Guard(
+        "_core/waiters.py", "reads.data_from <= waiter.since", "False", "stale"
+    ),
     "restart-epoch": Guard(*_EPOCH, "stale", ("restart",), 1),
     "sentinel-epoch": Guard(*_EPOCH, "stale", ("promote-laggard",), 1, "sentinel"),
     "cluster-epoch": Guard(*_EPOCH, "stale", ("restart",), 1, "cluster"),

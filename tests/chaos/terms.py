@@ -38,14 +38,19 @@ class Family(NamedTuple):
 
 ITEM = Family("item", range(200), 60)
 PAGE = Family("page", range(200, 240), 60)
-"""Each is made from the item `key - 200`, by a nested call under the same tag."""
+"""Each is made from the item `key - 200`, by a nested call, and names no tag."""
 BRIEF = Family("brief", range(240, 260), 2)
 """Served stale, loaded in the caller's task, and by a loader that sometimes fails."""
 SLOW = Family("slow", range(260, 263), 1)
 """Its loads outlast their lease."""
 RACED = Family("raced", range(263, 264), 60)
 """It is invalidated about as often as it can be loaded, while new callers keep arriving."""
-FAMILY_OF = [family for family in (ITEM, PAGE, BRIEF, SLOW, RACED) for _ in family.keys]
+LATE = Family("late", range(264, 272), 60)
+"""Each names its tag only after its query. The tag is its own, and is invalidated often."""
+OLD = Family("old", range(272, 280), 60)
+"""Each is loaded from a snapshot that its caller took before it made the call."""
+FAMILIES = ITEM, PAGE, BRIEF, SLOW, RACED, LATE, OLD
+FAMILY_OF = [family for family in FAMILIES for _ in family.keys]
 KEYS = range(len(FAMILY_OF))
 
 

@@ -72,10 +72,11 @@ def test_a_quick_change_counts_though_an_earlier_one_is_still_running():
     assert broken(load(10), slow, change(20), read(21, 10)) == ["stale"]
 
 
-def test_a_page_is_as_old_as_its_item_and_only_a_shared_tag_reaches_it():
+def test_a_page_is_as_old_as_its_item_and_the_item_s_invalidation_reaches_it():
     page = PAGE.keys[1]
     records = load(10), load(25, key=page), read(30, 10, key=page, relay=25)
-    assert not broken(*records, change(20))
+    assert not broken(*records, change(20, key=2))
+    assert broken(*records, change(20)) == ["stale"]
     assert broken(*records, change(20, kind=Kind.INVALIDATE_TAG)) == ["stale"]
 
 

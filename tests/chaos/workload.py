@@ -10,7 +10,8 @@ from time import monotonic
 
 import anyio
 
-from asynccache import Cache, CacheUnavailable, LockLost, LockTimeout
+from asynccache import Cache, CacheUnavailable, LockLost, LockTimeout, depends_on
+from asynccache.tracking import current_load
 from tests.chaos.history import Journal, Kind, Outcome
 from tests.chaos.origin import WORKING, Origin
 from tests.chaos.terms import (
@@ -18,8 +19,10 @@ from tests.chaos.terms import (
     GROUPS,
     ITEM,
     KEYS,
+    LATE,
     LEASE,
     LOCKS,
+    OLD,
     PAGE,
     RACED,
     SEATS,
@@ -34,6 +37,8 @@ _STEP = 0.025
 
 _asked: ContextVar[float] = ContextVar("asked")
 """When the present call began. A loader inherits it from the call that caused it."""
+_snapshot: ContextVar[tuple[int, float]] = ContextVar("snapshot")
+"""The version that the present call's transaction sees, and when that began."""
 
 
 class OriginError(Exception):
@@ -67,7 +72,7 @@ class Workload:
         async def items(group: int, key: list[int]) -> dict[int, list]:
             return await self._load(key)
 
-        @cache.cached(PAGE.ttl, key="page:{group}:{key}", **common)
+        @cache.cached(PAGE.ttl, key="page:{group}:{key}", jitter=0)
         async def page(group: int, key: int) -> list:
             with self._loading([key]) as began:
                 return [*(await item(group, row_of(key)))[:3], began]
@@ -86,8 +91,22 @@ class Workload:
         async def raced(group: int, key: int) -> list:
             return (await self._load([key], takes=self._random.uniform(0.01, 0.1)))[key]
 
+        @cache.cached(LATE.ttl, key="late:{group}:{key}", jitter=0)
+        async def late(group: int, key: int) -> list:
+            value = (await self._load([key]))[key]
+            depends_on(f"group:{group}", f"row:{key}")
+            return value
+
+        @cache.cached(OLD.ttl, key="old:{group}:{key}", detach=False, **common)
+        async def old(group: int, key: int) -> list:
+            version, taken = _snapshot.get()
+            current_load().data_from(taken)
+            with self._loading([key], taken):
+                return [key, version, taken, 0.0]
+
         self._items = items
         functions = {ITEM: item, PAGE: page, BRIEF: brief, SLOW: slow, RACED: raced}
+        functions |= {LATE: late, OLD: old}
         self._function_of = [f for family, f in functions.items() for _ in family.keys]
         self._mix = {
             lambda: self._read(self._some(ITEM.keys)): 730,
@@ -95,7 +114,11 @@ class Workload:
             lambda: self._read(self._some(BRIEF.keys)): 90,
             lambda: self._impatiently(self._read(self._some(ITEM.keys))): 15,
             lambda: self._impatiently(self._read(self._some(BRIEF.keys))): 10,
+            lambda: self._read(self._some(LATE.keys)): 30,
+            lambda: self._read(self._some(OLD.keys)): 30,
             self._read_batch: 20,
+            lambda: self._write(self._some(LATE.keys)): 2,
+            lambda: self._write(self._some(OLD.keys)): 2,
             lambda: self._write(self._some(ITEM.keys)): 14,
             lambda: self._write(self._some(BRIEF.keys)): 0.6,
             lambda: self._write(self._some(SLOW.keys)): 0.1,
@@ -144,8 +167,8 @@ class Workload:
     # Loading
 
     @contextmanager
-    def _loading(self, keys: list[int]):
-        began, asked, outcome = monotonic(), _asked.get(), Outcome.FAILED
+    def _loading(self, keys: list[int], snapshot: float = 0):
+        began, asked, outcome = snapshot or monotonic(), _asked.get(), Outcome.FAILED
         for key in keys:
             self._journal.begin(Kind.LOAD, key, began, asked)
         try:
@@ -178,6 +201,9 @@ class Workload:
 
     async def _read(self, key: int) -> None:
         _asked.set(start := monotonic())
+        if key in OLD.keys:
+            _snapshot.set((self._origin.version(key), start))
+            await asyncio.sleep(self._random.uniform(0, 0.03))
         turn = self._present_turn()
         try:
             value = await self._function_of[key](group_of(key), key)
@@ -229,7 +255,10 @@ class Workload:
     async def _write(self, key: int) -> None:
         function, group = self._function_of[key], group_of(key)
         version = self._origin.commit(key, self._seat)
-        if self._random.random() < 0.7:
+        if key in LATE.keys:
+            tag = f"row:{key}"
+            await self._change(Kind.INVALIDATE, key, lambda _: self._cache.invalidate_tags(tag))
+        elif self._random.random() < 0.7:
             await self._change(Kind.INVALIDATE, key, lambda _: function.invalidate(group, key))
         else:
             await self._change(

@@ -243,7 +243,8 @@ async def test_a_background_refresh_is_apart_from_its_caller_and_backs_off(cache
         await until(lambda: origin.loads and cache.status().running_loads == 1)
         return value
 
-    assert await cache.get_or_load("page", page, ttl=60) == await cache.get("page") == 1
+    assert await cache.get_or_load("page", page, ttl=60) == 1
+    assert cache.stats()["get_or_load"].unstored == {"stale_input": 1}, "and not private"
     await settled(cache)
     assert await row() == 1
     await settled(cache)

@@ -216,7 +216,8 @@ async def test_no_credential_is_written_to_redis(personal, site, raw, namespace)
     site.headers = {"vary": "cookie"}
     for cookie in ("hunter2-a", "hunter2-b"):
         await Exchange(personal, "/page?key=hunter2", {"authorization": "t1", "cookie": cookie})
-    stored = [key + raw.get(key) for key in raw.scan_iter(f"*{namespace}*")]
+    read = {b"string": raw.get, b"zset": lambda key: b"".join(raw.zrange(key, 0, -1))}
+    stored = [key + read[raw.type(key)](key) for key in raw.scan_iter(f"*{namespace}*")]
     assert sum(b"v1 #" in item for item in stored) == 2
     assert not any(b"hunter2" in item for item in stored)
 

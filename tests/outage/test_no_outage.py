@@ -94,6 +94,23 @@ async def test_an_endpoint_with_shards_behind_it_gets_a_script_for_each_key(
         assert origin.asked == [list(range(20)), [1, 2]]
 
 
+async def test_dependencies_hold_behind_such_an_endpoint(redis_server, make_cache):
+    async with relay(redis_server, as_shards_would) as url:
+        cache, origin = make_cache(url), Origin()
+
+        @cache.cached(60)
+        async def outer():
+            return [await cache.get("inner"), await origin.query()]
+
+        assert await outer() == await outer() == [None, 1] and origin.loads == 1
+        await cache.incr("inner", ttl=60)
+        task, gate = await running(origin, outer())
+        await cache.incr("inner", ttl=60)
+        gate.set()
+        assert [await task, await outer(), await outer()] == [[1, 1], [2, 1], [2, 1]]
+        assert origin.loads == 3
+
+
 @pytest.fixture
 async def at_maxclients(own_server, make_cache):
     cache, admin = make_cache(own_server.url, load_lease=60), own_server.client()

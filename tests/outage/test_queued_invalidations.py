@@ -92,7 +92,7 @@ async def test_a_name_that_is_queued_again_during_delivery_is_deleted_again(prox
     await other.set("k", 1, ttl=60)
     proxy.hold_replies()
     cache.invalidate_soon("k")
-    await proxy.until_held(b"*1\r\n$8\r\n")
+    await proxy.until_held(b"*2\r\n$8\r\n")
     await other.set("k", 2, ttl=60)
     cache.invalidate_soon("k")
     proxy.release()

@@ -76,7 +76,7 @@ async def test_what_the_old_primary_confirms_after_the_replay_began_is_repeated(
     await other.set("price", "old", ttl=60)
     proxy.hold_replies()
     writer.invalidate_soon("price")
-    await proxy.until_held(b"*1\r\n")
+    await proxy.until_held(b"*2\r\n")
     proxy.target_port = partition._new.port
     writer._lifetime.breakers.shards[""].deposed()
     proxy.release()

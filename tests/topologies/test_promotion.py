@@ -5,8 +5,8 @@ from asyncio import to_thread
 
 import pytest
 
-from asynccache import CacheUnavailable, LockTimeout
-from tests.helpers import delivered, state, until
+from asynccache import CacheUnavailable, LockTimeout, depends_on
+from tests.helpers import Origin, delivered, running, state, until
 from tests.support.topologies import command, wait_for
 from tests.topologies.rigs import caught_up, cut_off
 from tests.topologies.traffic import Table, traffic
@@ -162,3 +162,28 @@ async def test_durable_values_keep_what_the_replica_had(rig, make_cache):
     assert len(await cache.get_many(f"session:{id}" for id in ids)) == 30
     assert {await cache.incr(f"count:{id}", ttl=600) for id in ids} == {6}
     assert {await cache.add(f"mark:{id}", True, ttl=600) for id in ids} == {False}
+
+
+async def test_a_tag_named_late_is_safe_against_an_invalidation_that_a_promotion_lost(
+    rig, make_cache
+):
+    cache, origin = make_cache(load_lease=60), Origin()
+    primary = rig.primary_of("tag")
+    key = rig.name_on(rig.primaries()[rig.primaries()[0] is primary and len(rig.primaries()) > 1])
+
+    @cache.cached(60, key=key)
+    async def load():
+        version = await origin.query()
+        depends_on("tag")
+        return version
+
+    task, gate = await running(origin, load())
+    await to_thread(caught_up, primary)
+    await to_thread(cut_off, replica := rig.replica_of(primary))
+    origin.version = 2
+    async with make_cache() as writer:
+        assert await writer.invalidate_tags("tag")
+    await to_thread(rig.promote, replica)
+    await until(lambda: cache.set("tag", 1, ttl=60))
+    gate.set()
+    assert [await task, await make_cache().get(key)] == [1, None]

@@ -135,11 +135,12 @@ class Jobs:
         """Add what `journal.lua` takes away."""
         if changes is None:
             return call
-        if self.sharded and changes:
+        if self.sharded and call.keys[0] != JOURNAL:
             call.args += 0, 0
         else:
             # An implicit tag has a copy in each partition, so only the call's home says which.
-            wide = {name_in(call.home)} if type(call.home) is int else {*map(family_tag, changes)}
+            home = call.home
+            wide = {name_in(home)} if changes and type(home) is int else {*map(family_tag, changes)}
             call.keys += (*wide, JOURNAL)
             call.args += len(wide), _CAPACITY_OF_A_PARTITION if self.clustered else JOURNAL_CAPACITY
         return call

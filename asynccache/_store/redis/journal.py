@@ -26,7 +26,7 @@ _CHECK = journaled(__name__, "journal_check")
 
 _REOPEN_AFTER = 1200.0
 """A third of the time for which an unused journal is kept."""
-_REOPEN_AT_MOST_EVERY = 5.0
+_REOPEN_AT_MOST_EVERY = 1.0
 
 
 @dataclass
@@ -47,22 +47,24 @@ class RedisJournal:
         self._jobs = jobs
         self._openings = openings
 
-    def opening(self, name: bytes) -> Job:
-        """To go with a claim. Its reply also ties the server's clock to ours."""
-        return Job(_OPEN, [[JOURNAL]], (), [], partitions=[partition_of(name)], changes=())
-
     def must_open(self, name: bytes) -> bool:
         if not self._jobs.clustered:
             return False
-        openings, now = self._openings, monotonic()
-        doubtful = openings.lacking or self._router.server_of(name).epoch not in openings.epochs
-        return now > openings.at + (_REOPEN_AT_MOST_EVERY if doubtful else _REOPEN_AFTER)
+        openings, epoch = self._openings, self._router.server_of(name).epoch
+        pause = _REOPEN_AT_MOST_EVERY if openings.lacking else _REOPEN_AFTER
+        if epoch in openings.epochs and monotonic() < openings.at + pause:
+            return False
+        openings.at, openings.lacking = monotonic(), False
+        openings.epochs.add(epoch)
+        return True
 
     async def open_all(self) -> None:
-        openings, homes = self._openings, range(PARTITIONS)
-        openings.at, openings.lacking = monotonic(), False
-        await self._jobs.run(Job(_OPEN, [[JOURNAL] * PARTITIONS], (), [], (), homes, changes=()))
-        openings.epochs = {server.epoch for server in self._router.servers()}
+        await self.open(range(PARTITIONS))
+        self._openings.epochs = {server.epoch for server in self._router.servers()}
+
+    async def open(self, homes: Sequence[int]) -> None:
+        """One that cannot be opened only keeps results from being stored."""
+        await self._jobs.run(Job(_OPEN, [[JOURNAL] * len(homes)], (), [], (), homes, changes=()))
 
     def mark(self) -> Mapping[Server, Reading]:
         return {server: server.reading for server in self._router.servers()}

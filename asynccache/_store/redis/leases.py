@@ -18,11 +18,11 @@ from asynccache._store.protocols import (
 )
 from asynccache._store.redis.jobs import Job, Jobs
 from asynccache._store.redis.journal import RedisJournal
-from asynccache._store.redis.scripts import Channels, millis, script, ttl_columns
+from asynccache._store.redis.scripts import Channels, journaled, millis, script, ttl_columns
 from asynccache._support.errors import CacheError
 from asynccache._values.entry import pack_body
 
-_CLAIM = script(__name__, "leases", "claim", stores=True)
+_CLAIM = journaled(__name__, "leases", "claim", stores=True)
 _RENEW = script(__name__, "leases", "renew")
 _FILL = script(__name__, "leases", "fill", stores=True)
 _RELEASE = script(__name__, "leases", "release")
@@ -42,9 +42,11 @@ class RedisLeases:
     ) -> list[Granted | Busy | Changed | CacheError]:
         names, tags, tokens, modes = zip(*rows, strict=True)
         common = millis(length), millis(BACKOFF_MEMORY)
-        job = Job(_CLAIM, [names, lease_names(names)], common, [tokens, modes], last=True)
-        opening = self._journal.opening(names[0])
-        stamps, _, replies = await self._jobs.stamp(names, tags, repeat(length), opening, job)
+        keys = [names, lease_names(names)]
+        job = Job(_CLAIM, keys, common, [tokens, modes], last=True, changes=())
+        stamps, replies = await self._jobs.stamp(names, tags, repeat(length), job)
+        if self._jobs.sharded:  # The script could not reach the journal.
+            await self._journal.open([0])
         granted = {stamp: _granted(stamp, 0) for stamp in set(stamps)}
         return [
             granted[stamp] if reply == 0 else _outcome(stamp, reply)

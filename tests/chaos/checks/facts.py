@@ -3,12 +3,12 @@
 import itertools
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tests.chaos.checks.spans import Spans
 from tests.chaos.history import Harm, History, Kind, Outcome, Record
-from tests.chaos.terms import GROUPS, KEYS, LEASE, REDIS_TIMEOUT, STALL
+from tests.chaos.terms import GROUPS, KEYS, LEASE, PAGE, REDIS_TIMEOUT, STALL
 
 
 class Change(NamedTuple):
@@ -100,9 +100,10 @@ class Facts:
             yield from self.of[kind]
 
 
-def _keys_of(change: Record) -> range:
+def _keys_of(change: Record) -> Sequence[int]:
     if change.kind == Kind.CLEAR:
         return KEYS
     if change.kind == Kind.INVALIDATE_TAG:
         return KEYS[change.key :: GROUPS]
-    return range(change.key, change.key + 1)
+    page = PAGE.keys.start + change.key
+    return [change.key, page] if page in PAGE.keys else [change.key]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tests.chaos.checks.facts import Facts
 from tests.chaos.checks.spans import Spans
 from tests.chaos.history import Harm, Kind, Outcome, Record, Violation
-from tests.chaos.terms import FAMILY_OF, LEASE, REDIS_TIMEOUT, STALL
+from tests.chaos.terms import FAMILY_OF, LEASE, OLD, REDIS_TIMEOUT, STALL
 
 _TAKEOVER = 1.5 * LEASE
 """One lease, and time to claim it."""
@@ -18,7 +18,8 @@ _CLOCK_SAMPLE = 6.0
 def check(facts: Facts) -> Iterator[Violation]:
     loads, reads = defaultdict(list), defaultdict(list)
     for load in sorted(facts.of[Kind.LOAD], key=lambda load: load.start):
-        loads[load.key].append(load)
+        if load.key not in OLD.keys:  # Its record starts at its snapshot, before the real load.
+            loads[load.key].append(load)
     for read in facts.of[Kind.READ]:
         reads[read.key].append(read)
     lost = _entries_lost(facts)

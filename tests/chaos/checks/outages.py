@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tests.chaos.checks.facts import Facts
 from tests.chaos.checks.spans import Spans
 from tests.chaos.history import Kind, Violation
-from tests.chaos.terms import LOAD_TIMEOUT, OUTAGE_LOADS, PAGE, RECOVERY
+from tests.chaos.terms import LOAD_TIMEOUT, OLD, OUTAGE_LOADS, PAGE, RECOVERY
 
 HUNG = LOAD_TIMEOUT / 2
 _CALLS = (Kind.READ, Kind.INVALIDATE, Kind.SET, Kind.INVALIDATE_TAG, Kind.CLEAR, Kind.HOLD)
@@ -27,12 +27,14 @@ def _hung(facts: Facts) -> Iterator[Violation]:
 
 
 def _over_the_cap(facts: Facts) -> Iterator[Violation]:
-    """A batch is one load, and a page lends its place to the load that it waits for."""
+    """A batch is one load, and a page lends its place to the load that it waits for.
+
+    The record of a load from a snapshot starts before the load, so those are left out.
+    """
     runs = defaultdict(dict)
     for load in facts.of[Kind.LOAD]:
-        if load.key not in PAGE.keys and not facts.outages[load.worker].gaps(
-            load.since, load.start
-        ):
+        counts = load.key not in PAGE.keys and load.key not in OLD.keys
+        if counts and not facts.outages[load.worker].gaps(load.since, load.start):
             runs[load.worker][load.start] = load
     for worker, loads in runs.items():
         facts.tally["loads in an outage"] += len(loads)

@@ -1,4 +1,5 @@
 -- Takes the right to load entries, except where there is no need or someone else has it.
+-- It also opens the journal, which then covers those loads.
 -- KEYS: entries, leases
 -- ARGV: lease (ms), back-off memory (ms); tokens, and modes (m, r, f or o) that are each followed
 --       by the head of the entry that the caller rejected
@@ -43,4 +44,7 @@ local rows, replies = #KEYS / 2, {}
 for row = 1, rows do
   replies[row] = claim(KEYS[row], KEYS[rows + row], ARGV[2 + row], ARGV[2 + rows + row])
 end
-return replies
+if journal then
+  pcall(open_journal)
+end
+return timed(replies)
