@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pydantic
 import uvloop
 
-from asynccache import Cache
+from asynccache import Cache, depends_on
 from benchmarks.harness.delay import delayed
 from benchmarks.harness.options import Options
 from benchmarks.harness.origin import LONG_TTL, Record, record
@@ -35,7 +35,8 @@ BATCH = 10_000
 
 PLAIN, MODEL, TAGGED, LARGE = "250-byte dict", "pydantic model", "two tags", "100 KB value"
 UVLOOP, CLUSTER, DELAYED = "uvloop", "Cluster, 3 shards", "1 ms network delay"
-ROWS = (PLAIN, MODEL, TAGGED, LARGE, UVLOOP, CLUSTER, DELAYED)
+DEPENDENT = "20 dependencies"
+ROWS = (PLAIN, MODEL, TAGGED, DEPENDENT, LARGE, UVLOOP, CLUSTER, DELAYED)
 MANY, SINGLE, MISSES = "hits, 256 tasks", "hits, 1 task", "misses, 256 tasks"
 LONE_MISSES = "misses, 1 task"
 
@@ -71,12 +72,16 @@ class PathWorker(Worker):
         async def as_dict(id: int) -> Record:
             return plain
 
+        async def dependent(id: int) -> Record:
+            depends_on(*(f"part:{id}:{part}" for part in range(20)))
+            return plain
+
         async def as_model(id: int) -> Product:
             return model
 
         tags = ["products", "seller:{id}"] if row == TAGGED else []
         decorate = cache.cached(LONG_TTL, key="product:{id}", tags=tags)
-        self.call = decorate(as_model if row == MODEL else as_dict)
+        self.call = decorate({MODEL: as_model, DEPENDENT: dependent}.get(row, as_dict))
         self.new_ids = itertools.count(TASKS)
         await asyncio.gather(*map(self.call, range(TASKS)))
         await calls_a_second(self.call, itertools.cycle(range(TASKS)), TASKS, SECONDS / 2)

@@ -88,11 +88,12 @@ async def test_so_does_one_that_a_restart_has_undone(own_server, make_cache):
     assert [await task, await load()] == [1, 2]
 
 
+@pytest.mark.parametrize("denied", ["@sortedset", "zadd"])
 async def test_an_invalidation_works_for_a_user_who_may_not_keep_the_journal(
-    own_server, make_cache
+    own_server, make_cache, denied
 ):
     raw, origin = own_server.client(), Origin()
-    raw.execute_command("ACL SETUSER narrow on nopass ~* &* +@all -@sortedset")
+    raw.execute_command(f"ACL SETUSER narrow on nopass ~* &* +@all -{denied}")
     writer = make_cache(own_server.url.replace("//", "//narrow:x@"))
     load = tagged_late(make_cache(own_server.url), origin)
     task, gate = await running(origin, load())
@@ -116,6 +117,19 @@ async def test_a_process_does_not_read_what_was_built_on_a_queued_invalidation(p
     with cache._lifetime.invalidator.pending.delivering:
         cache.invalidate_soon("inner")
         assert await outer() == 2
+
+
+async def test_a_result_built_on_a_get_that_could_not_read_is_not_stored(cache):
+    await cache.set("inner", 1, ttl=60, tags=["t"])
+
+    @cache.cached(60, key="outer")
+    async def outer():
+        with cache._lifetime.invalidator.pending.delivering:
+            cache.invalidate_soon(tags=["t"])
+            return await cache.get("inner", "a default")
+
+    assert await outer() == "a default"
+    assert {"unavailable": 1} in [stats.unstored for stats in cache.stats().values()]
 
 
 def test_a_clock_s_bounds_narrow_and_a_jump_is_noticed():

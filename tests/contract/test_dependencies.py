@@ -184,6 +184,15 @@ async def test_a_caller_that_catches_an_error_depends_on_what_led_to_it(cache, o
     assert await outer() is True
 
 
+async def test_a_tag_named_before_the_load_still_counts_from_then(cache, origin, tagged_late):
+    outer = around(cache, tagged_late, tags=["own"])
+    first, gate = await running(origin, outer())
+    await elsewhere(cache.invalidate_tags("own"))
+    gate.set()
+    await first
+    assert await cache.get("outer") is None
+
+
 async def test_untracked_opts_out(cache, cached_row, origin):
     row = cached_row(cache, origin)
 
