@@ -1,10 +1,9 @@
 """Caching for async Python: one load per hot key, invalidation that wins, answers in an outage."""
 
-from asynccache._api.batch import CachedBatch
 from asynccache._api.cache import Cache
-from asynccache._api.function import CachedFunction
 from asynccache._api.redlock import Redlock
 from asynccache._api.templates import KeyTemplate, TagTemplate
+from asynccache._api.typed import CachedBatch, CachedFunction
 from asynccache._bloom.filter import BloomFilter
 from asynccache._core.context import keep_private
 from asynccache._core.inspection import EntryInfo

@@ -1,66 +1,77 @@
-"""What `@cache.cached_many` returns."""
+"""The call and the helpers of a function under `@cache.cached_many`."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any
 
-from asynccache._api.function import CachedFunction, Host
+from asynccache._api.function import Helpers, Host
 from asynccache._core.calls import Call, Policy
 from asynccache._core.fetch import fetch, refresh
 from asynccache._keys.addresses import SIMPLE
 from asynccache._keys.binding import Arguments, Keywords
+from asynccache._keys.meaning import Meaning, Via
 from asynccache._keys.names import Tags, entry_names
 from asynccache._keys.scheme import KeyScheme
 from asynccache._support import checks
 from asynccache._support.tasks import in_turns
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-class CachedBatch(CachedFunction[P, R]):
-    """A function from many ids to a dict, with an entry for each id.
+class BatchHelpers(Helpers):
+    """For a function from many ids to a dict, with an entry for each id.
 
     `invalidate` and `refresh` take the ids as a call does. `key` and `set` are about one entry, so
     they take one id in their place.
     """
 
-    def __init__(
-        self, over: str, host: Host, policy: Policy, scheme: KeyScheme, kind: type[Any] | None
-    ) -> None:
-        super().__init__(host, policy, scheme, kind)
+    def __init__(self, over: str, host: Host, policy: Policy, scheme: KeyScheme) -> None:
+        super().__init__(host, policy, scheme)
         self._over = over
         self._index = scheme.parameters.names.index(over)
 
-    async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        driver = self._host._lifetime.engine().driver
+    def caller(self) -> Callable[..., Any]:
+        fetch_batch = self._fetch
+
+        async def cached(*args: Any, **kwargs: Any) -> Any:
+            return await fetch_batch(args, kwargs)
+
+        return cached
+
+    async def _fetch(self, args: Arguments, kwargs: Keywords) -> dict[Any, Any]:
+        driver = self.host._lifetime.engine().driver
         began, call = driver.table.moment, await self._batch(args, kwargs)
-        return cast(R, call.by_id(await fetch(driver, call, began)))
+        return call.by_id(await fetch(driver, call, began))
 
-    async def refresh(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+    async def refresh(self, via: Via, /, *args: Any, **kwargs: Any) -> Any:
         """Load and store these ids now, and return the result."""
-        call = await self._batch(args, kwargs)
-        return cast(R, call.by_id(await refresh(self._host._lifetime.engine().driver, call)))
+        call = await self._batch(self._full_call("refresh", via, args, kwargs), kwargs)
+        return call.by_id(await refresh(self.host._lifetime.engine().driver, call))
 
-    async def invalidate(self, /, *args: Any, **kwargs: Any) -> bool:
+    async def invalidate(self, via: Via, /, *args: Any, **kwargs: Any) -> bool:
         """Remove these ids' entries. True once confirmed, False if queued for retry."""
-        values = self._values(args, kwargs)
-        ids = checks.collection(self._over, values[self._index])
-        return await self._invalidate(entry_names(self._scheme.keys(values, self._index, ids)))
+        scheme, index, keys = self.scheme, self._index, []
+        declared = scheme.declared[self._over]
+        for values in Meaning(scheme, "invalidate", via, args, kwargs).calls():
+            ids = list(checks.collection(self._over, values[index]))
+            keys += scheme.keys(values, index, ids)
+            usual, usual_ids = scheme.usual(values), declared.usual_each(ids)
+            if usual is not values or usual_ids is not ids:
+                keys += scheme.keys(usual, index, usual_ids)
+            if stranger := next(filter(declared.is_mistaken, usual_ids), None):
+                raise TypeError(
+                    f"{self._over} holds a {type(stranger).__name__}. Pass the ids themselves, as "
+                    f"in {self._over}=[row.id for row in rows]."
+                )
+        return await self._invalidate(entry_names(list(dict.fromkeys(keys))))
 
-    def key(self, /, *args: Any, **kwargs: Any) -> str:
-        """The key of one id."""
-        values = self._values(args, kwargs)
-        if isinstance(id := values[self._index], list | set):
+    def _one_call(self, helper: str, via: Via, args: Arguments, kwargs: Keywords) -> list[Any]:
+        values = super()._one_call(helper, via, args, kwargs)
+        if isinstance(id := values[self._index], list | set):  # No call would read its entry.
             raise TypeError(f"Here {self._over} is one id, not a {type(id).__name__}")
-        return self._scheme.key(values)
-
-    async def set(self, value: Any, /, *args: Any, **kwargs: Any) -> bool:
-        """Store `value` for one id. False if it was not stored."""
-        self.key(*args, **kwargs)  # Refuses a list, whose entry no call would read.
-        return await super().set(value, *args, **kwargs)
+        if not (declared := self.scheme.declared[self._over]).admits(id):
+            values[self._index] = declared.usual(id)
+        return values
 
     async def _batch(self, args: Arguments, kwargs: Keywords) -> "_Batch":
-        call = _Batch(self._policy, self._scheme, self._index, args, kwargs)
+        call = _Batch(self.policy, self.scheme, self._index, args, kwargs)
         async for ids in in_turns(dict.fromkeys(checks.collection(self._over, call.asked))):
             call.add(ids)
         return call
@@ -138,5 +149,5 @@ class _Batch(Call):
         scheme, index = self._scheme, self._index
         names = entry_names(scheme.keys(values, index, ids))
         if scheme.parameters.names[index] not in scheme.tagged:
-            return names, [scheme.fixed_tags or scheme.tags(values)] * len(ids)
+            return names, [scheme.tags(values)] * len(ids)
         return names, [scheme.tags([*values[:index], id, *values[index + 1 :]]) for id in ids]

@@ -2,13 +2,11 @@
 
 import builtins
 import functools
-import sys
 import weakref
 from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
-    Coroutine,
     Iterable,
     Iterator,
     Mapping,
@@ -16,17 +14,16 @@ from collections.abc import (
 from contextlib import asynccontextmanager, contextmanager
 from inspect import iscoroutinefunction
 from types import EllipsisType
-from typing import Any, ParamSpec, Self, TypeAlias, TypeVar, Unpack, overload
+from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
 
 from typing_extensions import TypeForm
 
 from asynccache._api import options
-from asynccache._api.batch import CachedBatch
+from asynccache._api.claims import Claims
 from asynccache._api.decorate import Recipe
-from asynccache._api.function import CachedFunction
-from asynccache._api.introspect import Identities
 from asynccache._api.lifetime import Lifetime
 from asynccache._api.options import CacheOptions, Ttl, Url
+from asynccache._api.signatures import BatchDecorator, Decorator, Shares
 from asynccache._api.templates import KeyTemplate
 from asynccache._bloom.filter import BloomFilter, Source
 from asynccache._core import context
@@ -36,6 +33,7 @@ from asynccache._core.fetch import fetch_one, look_up
 from asynccache._core.inspection import EntryInfo, inspect_entry
 from asynccache._core.local import LocalTier
 from asynccache._keys.names import EVERYTHING, UNTAGGED, Tags, entry_name, entry_names
+from asynccache._keys.scheme import spellings_of
 from asynccache._locks.lock import Lock, Locksmith
 from asynccache._locks.store import HeldLock
 from asynccache._ratelimit.limiter import OnOutage, RateLimiter
@@ -48,7 +46,6 @@ from asynccache._values.codec import ABSENT, CodecOption, serializer_for
 Tag: TypeAlias = str | KeyTemplate
 """Where entries are invalidated by tag, a `KeyTemplate` is all those of functions with that key."""
 
-P = ParamSpec("P")
 R = TypeVar("R")
 D = TypeVar("D")
 
@@ -92,7 +89,7 @@ class Cache:
             redis_options=redis_options,
         )
         self._observers = Observers()
-        self._identities = Identities()
+        self._claims = Claims()
         self._new_lifetime: Callable[..., Lifetime] = Lifetime
         self._retire: Callable[[], object] | None = None
         if url is None:
@@ -161,7 +158,9 @@ class Cache:
         codec: CodecOption = None,
         detach: bool | None = None,
         load_timeout: Duration | EllipsisType | None = ...,
-    ) -> Callable[[Callable[P, Coroutine[Any, Any, R]]], CachedFunction[P, R]]:
+        compress: bool | None = None,
+        shares: Shares = None,
+    ) -> Decorator:
         """Cache the results of an `async def` function or method.
 
         Args:
@@ -180,12 +179,26 @@ class Cache:
             detach: Whether the loader may outlive its caller. By default it may if every
                 argument is keyed whole, so that nothing is borrowed from the caller.
             load_timeout: The limit on a caller's wait, or None. By default, the cache's.
+            compress: Whether large results are compressed. By default, as the cache says.
+            shares: Another cached function, or a list of them, whose entries this one uses too.
         """
         recipe = Recipe.checked(
             options.check_expiry(ttl, none_ttl, jitter, stale_for, stale_if_error),
-            *(key, ignore, vary, tags, exists, fallback, codec, detach, load_timeout),
+            *(
+                key,
+                ignore,
+                vary,
+                tags,
+                exists,
+                fallback,
+                codec,
+                detach,
+                load_timeout,
+                compress,
+                shares,
+            ),
         )
-        return self._decorator(recipe, CachedFunction)
+        return functools.partial(recipe.decorate, self, self._observers, self._claims)
 
     def cached_many(
         self,
@@ -205,7 +218,9 @@ class Cache:
         codec: CodecOption = None,
         detach: bool | None = None,
         load_timeout: Duration | EllipsisType | None = ...,
-    ) -> Callable[[Callable[P, Coroutine[Any, Any, R]]], CachedBatch[P, R]]:
+        compress: bool | None = None,
+        shares: Shares = None,
+    ) -> BatchDecorator:
         """Cache a function from a list of ids to a dict, with an entry for each id.
 
         `over` names the parameter with the ids, which in `key` and `tags` stands for one of them.
@@ -215,25 +230,10 @@ class Cache:
         recipe = Recipe.checked(
             options.check_expiry(ttl, none_ttl, jitter, stale_for, stale_if_error),
             checks.text("key", key),
-            *(ignore, vary, tags, exists, fallback, codec, detach, load_timeout),
+            *(ignore, vary, tags, exists, fallback, codec, detach, load_timeout, compress, shares),
             over=checks.text("over", over),
         )
-        return self._decorator(recipe, CachedBatch, over)
-
-    def _decorator(
-        self, recipe: Recipe, wrap: Callable[..., Any], *first: str
-    ) -> Callable[[Any], Any]:
-        def decorate(function: Any) -> Any:
-            kind = type(function) if isinstance(function, classmethod | staticmethod) else None
-            policy, scheme = recipe.prepare(
-                function.__func__ if kind else function,
-                sys._getframe(1).f_locals,
-                self._observers,
-                self._identities,
-            )
-            return wrap(*first, self, policy, scheme, kind)
-
-        return decorate
+        return functools.partial(recipe.decorate, self, self._observers, self._claims)
 
     async def get_or_load(
         self,
@@ -252,6 +252,7 @@ class Cache:
         codec: CodecOption = None,
         detach: bool = False,
         load_timeout: Duration | EllipsisType | None = ...,
+        compress: bool | None = None,
         name: str = "get_or_load",
     ) -> R:
         """Like a `cached` call, for a literal key and tags. Without `type`, only plain JSON.
@@ -269,6 +270,7 @@ class Cache:
             options.check_load_timeout(load_timeout),
             exists,
             fallback,
+            None if compress is None else checks.flag("compress", compress),
         )
         entry, driver = entry_name(checks.text("key", key)), self._lifetime.engine().driver
         carried, local = options.literal_tags(tags), driver.local
@@ -389,7 +391,7 @@ class Cache:
         True once Redis has confirmed. False if it could not be reached: the invalidation is then
         retried until it is confirmed, and this process does not read the entries meanwhile.
         """
-        return await self._invalidate(options.key_names(keys))
+        return await self._invalidate(_reach(keys, ()))
 
     async def invalidate_tags(self, *tags: Tag) -> bool:
         """`invalidate` every entry that carries any of the tags."""
@@ -407,7 +409,7 @@ class Cache:
 
         `again_after` invalidates once more that much later, for replicas that lag.
         """
-        names = options.keys_and_tags(keys, tags)
+        names = _reach(keys, tags)
         self._lifetime.engine()  # A cache with no URL raises before the write.
         delay = None if again_after is None else checks.seconds("again_after", again_after)
         try:
@@ -419,7 +421,7 @@ class Cache:
 
     def invalidate_soon(self, *keys: str, tags: Iterable[Tag] = ()) -> None:
         """Invalidate from synchronous code: at once in this process, and soon everywhere."""
-        names = options.keys_and_tags(keys, tags)
+        names = _reach(keys, tags)
         self._observers.emit(Event("invalidate"))
         self._lifetime.invalidator.queue(names)
 
@@ -428,7 +430,7 @@ class Cache:
 
         Raises `CacheUnavailable` if it does not; the invalidation then stays queued.
         """
-        names = options.keys_and_tags(keys, tags)
+        names = _reach(keys, tags)
         self._observers.emit(Event("invalidate"))
         self._lifetime.invalidator.confirm(names)
 
@@ -570,3 +572,10 @@ class Cache:
             raise TypeError("callback must be a plain function, not an async one")
         self._observers.callbacks.append(callback)
         return functools.partial(self._observers.callbacks.remove, callback)
+
+
+def _reach(keys: tuple[str, ...], tags: Iterable[Tag]) -> list[bytes]:
+    """The names to remove for these keys and tags."""
+    names = options.keys_and_tags(keys, tags)
+    others = [name for key in keys for name in spellings_of(key)]
+    return list(dict.fromkeys(names + others)) if others else names

@@ -1,24 +1,26 @@
-"""Turning a function and the options of `cached` into a policy and a key scheme."""
+"""Turning a function and the options of `cached` into a cached function."""
 
+import asyncio
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any, get_args, get_origin
 
 from asynccache._api import options
-from asynccache._api.introspect import (
-    Identities,
-    check_coroutine_function,
-    innermost,
-    return_annotation,
-)
+from asynccache._api.batch import BatchHelpers
+from asynccache._api.claims import Claims, Setting
+from asynccache._api.definition import Definition
+from asynccache._api.function import Helpers, Host, helpers_of
+from asynccache._api.introspect import Annotations, check_coroutine_function, innermost
+from asynccache._api.methods import as_member
 from asynccache._core.calls import Expiry, Policy
-from asynccache._keys.binding import Parameters
-from asynccache._keys.identity import qualified_name
+from asynccache._keys.binding import Parameters, signature_of
 from asynccache._keys.scheme import KeyScheme
 from asynccache._support import checks
+from asynccache._support.errors import UnstableKey
 from asynccache._support.events import Observers
 from asynccache._values.codec import Codec, Serializer, check_codec
 
@@ -37,6 +39,8 @@ class Recipe:
     codec: Codec | None
     detach: bool | None
     load_timeout: float | None
+    compress: bool | None
+    shares: list[Helpers]
     over: str | None
     """For `cached_many`: the parameter that holds the ids."""
 
@@ -53,6 +57,8 @@ class Recipe:
         codec: object,
         detach: object,
         load_timeout: checks.Duration | EllipsisType | None,
+        compress: object,
+        shares: object,
         over: str | None = None,
     ) -> "Recipe":
         options.check_hooks(exists=exists, fallback=fallback)
@@ -67,50 +73,94 @@ class Recipe:
             check_codec(codec),
             None if detach is None else checks.flag("detach", detach),
             options.check_load_timeout(load_timeout),
+            None if compress is None else checks.flag("compress", compress),
+            _check_shares(shares, key),
             over,
         )
 
-    def prepare(
-        self,
-        function: Any,
-        frame: Mapping[str, Any],
-        observers: Observers,
-        identities: Identities,
-    ) -> tuple[Policy, KeyScheme]:
+    def decorate(self, host: Host, observers: Observers, claims: Claims, member: Any) -> Any:
+        """`member` is a function, or a `classmethod` or `staticmethod` around one."""
+        kind = member.__class__ if isinstance(member, classmethod | staticmethod) else None
+        function = member.__func__ if kind else member
         check_coroutine_function(function)
-        inner = innermost(function)
-        name = qualified_name(inner)
-        parameters = Parameters(inner.__qualname__, inspect.signature(function))
+        if any(other.host is not host for other in self.shares):
+            raise ValueError("shares must name a function of the same Cache")
+        definition = Definition(function)
+        policy, scheme = self._prepare(function, definition, observers)
+        parts = host, policy, scheme
+        helpers = BatchHelpers(self.over, *parts) if self.over else Helpers(*parts)
+        claims.add(helpers, definition, self.shares, _setting(host))
+        return as_member(helpers.function(), kind)
+
+    def _prepare(
+        self, function: Any, definition: Definition, observers: Observers
+    ) -> tuple[Policy, KeyScheme]:
+        if definition.holder and not self.key:
+            raise UnstableKey(
+                f"A {definition.holder.__name__} carries state that an automatic key cannot see. "
+                "Decorate the function itself, or pass key=... that tells this one from others."
+            )
+        parameters = Parameters(innermost(function).__qualname__, signature_of(function))
+        annotations = Annotations(function)
         scheme = KeyScheme(
-            name if self.key else identities.claim(function),
+            definition.identity,
             parameters,
             key=self.key,
             tags=self.tags,
             ignore=self.ignore,
             vary=self.vary,
+            over=self.over,
+            annotation=annotations.of_parameter,
         )
-        annotation = return_annotation(function, frame)
+        annotation = annotations.of_result(lambda: scheme.owner)
         if self.over:
-            self._check_over(self.over, function, scheme)
+            _check_over(self.over, scheme)
             annotation = functools.partial(_value_type, annotation)
         policy = Policy(
             function,
             Serializer(annotation, self.codec),
-            observers.meter(name),
+            observers.meter(definition.name),
             self.expiry,
             scheme.keys_everything if self.detach is None else self.detach,
             self.load_timeout,
             _with_plain_arguments("exists", self.exists, parameters),
             _with_plain_arguments("fallback", self.fallback, parameters),
+            self.compress,
         )
         return policy, scheme
 
-    def _check_over(self, over: str, function: Any, scheme: KeyScheme) -> None:
-        parameter = inspect.signature(function).parameters.get(over)
-        if not parameter or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            raise ValueError(f"over must name the parameter that takes a list of ids, not {over!r}")
-        if over not in scheme.keyed:
-            raise ValueError(f"The key must have {{{over}}} in it, where each entry's id goes")
+
+def _setting(host: Host) -> Setting:
+    try:
+        loop = weakref.ref(asyncio.get_running_loop())
+    except RuntimeError:
+        loop = None
+    lifetime = vars(host).get("_lifetime")
+    return Setting(lifetime and weakref.ref(lifetime), loop)
+
+
+def _check_over(over: str, scheme: KeyScheme) -> None:
+    parameter = scheme.parameters.signature.parameters.get(over)
+    if not parameter or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        raise ValueError(f"over must name the parameter that takes a list of ids, not {over!r}")
+    if over not in scheme.keyed:
+        raise ValueError(f"The key must have {{{over}}} in it, where each entry's id goes")
+
+
+def _check_shares(shares: object, key: str | None) -> list[Helpers]:
+    if shares is None:
+        return []
+    if key is None:
+        raise ValueError("shares needs key=..., with the template of the function that it names")
+    found = []
+    for function in shares if isinstance(shares, list | tuple) else [shares]:
+        if (helpers := helpers_of(function)) is None:
+            raise TypeError(
+                "shares takes a cached function itself, as in shares=get_user, or a list of them, "
+                f"not a {type(function).__name__} that is not cached"
+            )
+        found.append(helpers)
+    return found
 
 
 def _value_type(annotation: Callable[[], Any]) -> Any:

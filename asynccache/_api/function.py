@@ -1,26 +1,25 @@
-"""What `@cache.cached` returns."""
+"""The function that `@cache.cached` returns, and its helpers."""
 
+import asyncio
 import functools
 import inspect
-from asyncio import get_running_loop
-from collections.abc import Callable, Coroutine, Sequence
-from types import MethodType
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
+import pkgutil
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, Protocol
 
+from asynccache._api.introspect import innermost
 from asynccache._api.lifetime import Lifetime
 from asynccache._core.calls import Call, Policy
 from asynccache._core.fetch import fetch_one, refresh
 from asynccache._keys.addresses import Addresses
 from asynccache._keys.binding import Arguments, Keywords
+from asynccache._keys.meaning import Meaning, Via
 from asynccache._keys.names import entry_name
 from asynccache._keys.scheme import KeyScheme
 from asynccache._values.codec import ABSENT
 
-P = ParamSpec("P")
-Q = ParamSpec("Q")
-R = TypeVar("R")
-S = TypeVar("S")
-T = TypeVar("T")
+HELPERS = ("invalidate", "invalidate_all", "key", "refresh", "set", "uncached")
 
 
 class Host(Protocol):
@@ -30,186 +29,158 @@ class Host(Protocol):
     def _lifetime(self) -> Lifetime: ...
 
 
-class CachedFunction(Generic[P, R]):
-    """A coroutine function whose results are cached, with helpers to manage its entries.
+class Helpers:
+    """Manages one function's entries. Each helper is first told what it was looked up on."""
 
-    The helpers bind their arguments as a call does. `invalidate`, `key` and `set` may leave out
-    those that are not in the key.
-    """
-
-    __name__: str
-    __qualname__: str
-    __wrapped__: Callable[P, Coroutine[Any, Any, R]]
-
-    def __init__(
-        self, host: Host, policy: Policy, scheme: KeyScheme, kind: type[Any] | None
-    ) -> None:
-        """`kind` is `classmethod` or `staticmethod` if the function was wrapped in one."""
-        functools.update_wrapper(self, policy.loader)
-        for attribute in ("__name__", "__qualname__"):  # A partial has neither.
-            vars(self).setdefault(attribute, policy.meter.name)
-        # With these, `inspect` takes it for a coroutine function, and frameworks await it.
-        for attribute in ("__code__", "__defaults__", "__kwdefaults__"):
-            setattr(self, attribute, getattr(CachedFunction.__call__, attribute))
-        self.__globals__ = getattr(inspect.unwrap(policy.loader), "__globals__", {})
-        self._host = host
-        self._policy = policy
-        self._scheme = scheme
+    def __init__(self, host: Host, policy: Policy, scheme: KeyScheme) -> None:
+        self.host = host
+        self.policy = policy
+        self.scheme = scheme
+        self.name = policy.meter.name
         self._addresses = Addresses(scheme)
-        self._kind = kind
-        self._owner: type[Any] | None = None
-        self._hide_call()
 
-    def _hide_call(self) -> None:
-        """Litestar reads the annotations of `__call__` instead of ours if that is a method."""
-        vars(self)["__call__"] = functools.partial(type(self).__call__, self)
+    def function(self) -> Any:
+        """A real function, with the helpers in its `__dict__`, which `functools.wraps` copies."""
+        caller, loader = self.caller(), self.policy.loader
+        inner = innermost(loader)
+        # Frameworks resolve quoted annotations in a function's globals, so it gets the loader's.
+        module = getattr(inner, "__globals__", {})
+        function = FunctionType(caller.__code__, module, inner.__name__, None, caller.__closure__)
+        function.__qualname__ = inner.__qualname__  # A partial has no name to copy.
+        functools.update_wrapper(function, loader)
+        vars(function).update({name: self._plain(name) for name in HELPERS}, _cached=self)
+        return function
 
-    async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        # Every hit pays for each call made here, so it counts a local one itself.
-        addresses, policy, lifetime = self._addresses, self._policy, self._host._lifetime
-        handle_of = addresses.handle_of
-        handle = handle_of(*args, **kwargs) if kwargs else handle_of(*args)
-        name, tags, address_of = addresses.known.get(handle) or addresses.work_out(args, kwargs)
-        result: R
-        if (local := lifetime.local) is not None:
-            result = local.serve(name, tags, policy.serializer)
-            if result is not ABSENT:
-                if policy.meter.callbacks:
-                    policy.meter.count("local_hit")
-                else:
-                    policy.meter.stats.local_hits += 1
-                return result
-        engine = lifetime.engines.get(get_running_loop()) or lifetime.engine()
-        result = await fetch_one(engine.driver, policy, name, tags, args, kwargs, address_of)
-        return result
+    def caller(self) -> Callable[..., Any]:
+        """The body of the cached function. It may use no global name: see `function`."""
+        host, policy, addresses = self.host, self.policy, self._addresses
+        handle_of, known, work_out = addresses.handle_of, addresses.known, addresses.work_out
+        absent, running_loop, fetch = ABSENT, asyncio.get_running_loop, fetch_one
 
-    async def uncached(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        async def cached(*args: Any, **kwargs: Any) -> Any:
+            # Every hit pays for each call made here, so it counts a local one itself.
+            lifetime = host._lifetime
+            handle = handle_of(*args, **kwargs) if kwargs else handle_of(*args)
+            name, tags, address_of = known.get(handle) or work_out(args, kwargs, handle)
+            if (local := lifetime.local) is not None:
+                result = local.serve(name, tags, policy.serializer)
+                if result is not absent:
+                    if policy.meter.callbacks:
+                        policy.meter.count("local_hit")
+                    else:
+                        policy.meter.stats.local_hits += 1
+                    return result
+            engine = lifetime.engines.get(running_loop()) or lifetime.engine()
+            return await fetch(engine.driver, policy, name, tags, args, kwargs, address_of)
+
+        return cached
+
+    def bound(self, name: str, via: Via) -> Any:
+        """A helper of a method."""
+        return self._describe(functools.partial(getattr(self, name), via), name, via)
+
+    def _plain(self, name: str) -> Any:
+        """A helper as a function of its own, which a scheduler can store by name."""
+        method, via = getattr(self, name), Via()
+
+        async def awaited(*args, **kwargs):  # type: ignore[no-untyped-def]
+            return await method(via, *args, **kwargs)
+
+        def plain(*args, **kwargs):  # type: ignore[no-untyped-def]
+            return method(via, *args, **kwargs)
+
+        helper = awaited if inspect.iscoroutinefunction(method) else plain
+        vars(helper)["_helps"] = self
+        return self._describe(helper, name, via)
+
+    def _describe(self, helper: Any, name: str, via: Via) -> Any:
+        inner, parameters = innermost(self.policy.loader), self.scheme.parameters
+        helper.__name__, helper.__qualname__ = name, f"{inner.__qualname__}.{name}"
+        helper.__module__, helper.__doc__ = inner.__module__, getattr(self, name).__doc__
+        if name in ("refresh", "uncached"):
+            bound = parameters.positional[: len(via.bound)]
+            taken = [it for it in parameters.signature.parameters.values() if it.name not in bound]
+            helper.__signature__ = parameters.signature.replace(parameters=taken)
+        return helper
+
+    def set_apart(self, mark: str) -> None:
+        self.scheme.set_apart(mark)
+        self._addresses.known.clear()
+
+    def set_owner(self, owner: type) -> None:
+        self.scheme.owner = owner
+        self._addresses.known.clear()
+
+    async def uncached(self, via: Via, /, *args: Any, **kwargs: Any) -> Any:
         """Call the bare function."""
-        return await self.__wrapped__(*args, **kwargs)
+        return await self.policy.loader(*self._full_call("uncached", via, args, kwargs), **kwargs)
 
-    async def refresh(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+    async def refresh(self, via: Via, /, *args: Any, **kwargs: Any) -> Any:
         """Load and store now, and return the result. Others read the old value meanwhile."""
+        args = self._full_call("refresh", via, args, kwargs)
         name, tags, address_of = self._addresses.work_out(args, kwargs)
-        call = Call(self._policy, {name: tags}, args, kwargs, address_of)
-        result: R = (await refresh(self._host._lifetime.engine().driver, call))[name]
-        return result
+        call = Call(self.policy, {name: tags}, args, kwargs, address_of)
+        return (await refresh(self.host._lifetime.engine().driver, call))[name]
 
-    def key(self, /, *args: Any, **kwargs: Any) -> str:
+    def key(self, via: Via, /, *args: Any, **kwargs: Any) -> str:
         """The key of a call, as `Cache.get` and `Cache.invalidate` take it."""
-        return self._scheme.key(self._values(args, kwargs))
+        return self.scheme.key(self._one_call("key", via, args, kwargs))
 
-    async def invalidate(self, /, *args: Any, **kwargs: Any) -> bool:
+    async def invalidate(self, via: Via, /, *args: Any, **kwargs: Any) -> bool:
         """Remove a call's entry. True once confirmed, False if queued for retry."""
-        return await self._invalidate([entry_name(self.key(*args, **kwargs))])
+        calls = Meaning(self.scheme, "invalidate", via, args, kwargs).calls()
+        names = dict.fromkeys(name for values in calls for name in self.scheme.reach(values))
+        return await self._invalidate(list(names))
 
-    async def invalidate_all(self) -> bool:
+    async def invalidate_all(self, via: Via, /) -> bool:
         """Remove all of this function's entries. True once confirmed, False if queued."""
-        return await self._invalidate([self._scheme.tag])
+        return await self._invalidate([self.scheme.tag])
 
-    async def set(self, value: R, /, *args: Any, **kwargs: Any) -> bool:
+    async def set(self, via: Via, value: Any, /, *args: Any, **kwargs: Any) -> bool:
         """Store `value` as a call's result. False if it was not stored."""
-        scheme, policy = self._scheme, self._policy
-        values = self._values(args, kwargs, with_tags=True)
-        name, tags = entry_name(scheme.key(values)), scheme.tags(values)
-        writer = self._host._lifetime.engine().writer
-        return await writer.write(
-            [(name, value)], tags, policy.serializer, policy.expiry, policy.meter
+        scheme, policy = self.scheme, self.policy
+        values = self._one_call("set", via, args, kwargs)
+        key, writer = scheme.key(values), self.host._lifetime.engine().writer
+        name, tags = entry_name(key), scheme.tags(values, key)
+        others = [other for other in scheme.reach(values) if other != name]
+        reached = not others or await writer.invalidate(others)
+        stored = await writer.write(
+            [(name, value)],
+            tags,
+            policy.serializer,
+            policy.expiry,
+            policy.meter,
+            compress=policy.compress,
         )
+        return stored and reached
 
     async def _invalidate(self, names: list[bytes]) -> bool:
-        writer = self._host._lifetime.engine().writer
-        self._policy.meter.record("invalidate")
+        writer = self.host._lifetime.engine().writer
+        self.policy.meter.record("invalidate")
         return await writer.invalidate(names)
 
-    def _values(self, args: Arguments, kwargs: Keywords, with_tags: bool = False) -> Sequence[Any]:
-        values = self._scheme.partial_values(args, kwargs, with_tags=with_tags)
-        receiver = self._scheme.receiver
-        if receiver and (args or receiver in kwargs):
-            expected = type if receiver == "cls" else self._owner or object
-            if not isinstance(values[0], expected):
-                raise TypeError(
-                    f"{self.__qualname__} got a {type(values[0]).__name__} as {receiver!r}. Use "
-                    "the helper on an instance, or pass the arguments by name. For a class "
-                    "method, put @cache.cached above @classmethod."
-                )
-        elif receiver and self._scheme.automatic:
-            if self._owner is None:  # Another decorator hides the class, which is in the key.
-                raise TypeError(
-                    f"{self.__qualname__} needs its {receiver!r} as the first argument. For a "
-                    "class method, put @cache.cached above @classmethod."
-                )
-            values[0] = self._owner
-        return values
+    def _one_call(self, helper: str, via: Via, args: Arguments, kwargs: Keywords) -> list[Any]:
+        return Meaning(self.scheme, helper, via, args, kwargs).call()
 
-    def __set_name__(self, owner: type[Any], name: str) -> None:
-        self._owner = owner
+    def _full_call(self, helper: str, via: Via, args: Arguments, kwargs: Keywords) -> Arguments:
+        """The positional arguments of a helper that runs the function."""
+        scheme = self.scheme
+        unbound = scheme.owner and scheme.receiver and scheme.receiver not in kwargs
+        if unbound and not via.bound and not (args and scheme.is_receiver(args[0])):
+            raise TypeError(
+                f"{helper} runs the method, so it needs its {scheme.receiver!r}. Write "
+                f"{scheme.parameters.name}.{helper}({scheme.receiver}, ...)."
+            )
+        return via.bound + args
 
-    # To a type checker: a class method, a method on an instance, and then all that is not bound.
-    @overload
-    def __get__(
-        self: Callable[Concatenate[S, Q], Coroutine[Any, Any, T]], instance: object, owner: S, /
-    ) -> "CachedFunction[Q, T]": ...
-
-    @overload
-    def __get__(self, instance: None, owner: type[Any], /) -> Self: ...
-
-    @overload
-    def __get__(
-        self: Callable[Concatenate[S, Q], Coroutine[Any, Any, T]], instance: S, owner: Any = None, /
-    ) -> "CachedFunction[Q, T]": ...
-
-    @overload
-    def __get__(self, instance: Any, owner: type[Any] | None = None, /) -> Self: ...
-
-    def __get__(self, instance: Any, owner: Any = None, /) -> Any:
-        if self._kind is staticmethod:
-            return self
-        if self._kind is classmethod:
-            return _Bound(self, owner or type(instance))
-        if instance is not None:
-            return _Bound(self, instance)
-        if owner is self._owner:
-            return self
-        inherited = object.__new__(type(self))  # The same function, as a subclass sees it.
-        vars(inherited).update(vars(self), _owner=owner)
-        inherited._hide_call()
-        return inherited
-
-    def __repr__(self) -> str:
-        return f"<cached function {self._policy.meter.name}>"
-
-    def __reduce__(self) -> str:
-        return self.__qualname__  # Pickled and copied by name, as a function is.
+    def __reduce__(self) -> tuple[Any, ...]:
+        inner = innermost(self.policy.loader)
+        return pkgutil.resolve_name, (f"{inner.__module__}:{inner.__qualname__}._cached",)
 
 
-class _Bound:
-    # A cached method together with its instance or class.
-
-    __slots__ = ("__func__", "__self__", "__weakref__")
-    __doc__ = property(lambda self: self.__func__.__doc__)
-
-    def __init__(self, function: CachedFunction[..., Any], receiver: Any) -> None:
-        self.__func__ = function
-        self.__self__ = receiver
-
-    async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return await self.__func__(self.__self__, *args, **kwargs)
-
-    def set(self, value: Any, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, bool]:
-        return self.__func__.set(value, self.__self__, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        attribute = getattr(object.__getattribute__(self, "__func__"), name)
-        if name in ("uncached", "refresh", "key", "invalidate"):
-            return functools.partial(attribute, self.__self__)
-        return MethodType(attribute, self.__self__) if name == "__wrapped__" else attribute
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, _Bound)
-            and self.__func__ is other.__func__
-            and self.__self__ is other.__self__
-        )
-
-    def __hash__(self) -> int:
-        return hash((self.__func__, id(self.__self__)))
+def helpers_of(function: Any) -> Helpers | None:
+    """Those of a cached function or method, also under other decorators."""
+    if isinstance(function, classmethod | staticmethod):
+        function = function.__func__
+    helpers = getattr(function, "_cached", None) if callable(function) else None
+    return helpers if isinstance(helpers, Helpers) else None

@@ -3,20 +3,15 @@
 import functools
 import inspect
 import operator
+import sys
 import typing
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from hashlib import blake2b
-from types import CodeType, FunctionType, MethodType, ModuleType, UnionType
-from typing import Any, NamedTuple, Self, get_args, get_origin
+from types import FrameType, ModuleType, UnionType
+from typing import Any, Self, get_args, get_origin
 
-from asynccache._keys.identity import NoIdentity, TooLarge, identify, qualified_name
-from asynccache._support.errors import UnstableKey
-from asynccache._values.shape import UNRESOLVED, resolve
-
-_REMEMBERED = 4096
-"""How many functions are checked for clashes. Closures made per request must not pile up."""
+from asynccache._keys.binding import signature_of
+from asynccache._values.shape import resolve
 
 
 def check_coroutine_function(function: Any) -> None:
@@ -26,6 +21,8 @@ def check_coroutine_function(function: Any) -> None:
         map(inspect.iscoroutinefunction, (function, inner, type(function).__call__))
     ):
         return
+    if isinstance(function, property):
+        raise TypeError("A property is not an `async def` function. Put @cache.cached below it.")
     if inspect.isasyncgenfunction(inner) or inspect.isgeneratorfunction(inner):
         raise TypeError(
             f"{name} is a generator, whose items cannot be cached. "
@@ -41,33 +38,116 @@ def innermost(function: Any) -> Any:
     """The function under any decorators and partials."""
     while isinstance(function := inspect.unwrap(function), functools.partial):
         function = function.func
-    return function if hasattr(function, "__qualname__") else type(function).__call__
+    return function if hasattr(function, "__qualname__") else innermost(type(function).__call__)
 
 
-def return_annotation(function: Any, frame: Mapping[str, Any]) -> Callable[[], Any]:
-    """Resolves now, while the `frame` around the function exists, or else at first use."""
-    inner = innermost(function)
-    module = getattr(inner, "__globals__", {})
-    nested = "." in getattr(inner, "__qualname__", "")  # Else `frame` is not where it was written.
-    # A method or attribute called `list` or `date` must not hide the type of that name.
-    nearby = {name: value for name, value in frame.items() if nested and _is_type(value)}
+def callers() -> Iterator[FrameType]:
+    """The running frames from the innermost on, up to the body of a module."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name != "<module>":
+        yield frame
+        frame = frame.f_back
 
-    def written() -> Any:
-        return getattr(inner, "__annotations__", {}).get("return", Any)
 
-    with suppress(*UNRESOLVED):
-        resolved = resolve(written(), module, nearby)
-        return lambda: _with_owner(resolved, inner)
+def enclosing_frames(function: Any) -> list[FrameType]:
+    """The running functions and class bodies in which a function is written, innermost first."""
+    name, module = function.__qualname__, getattr(function, "__globals__", None)
+    frames: dict[str, FrameType] = {}
+    for frame in callers():
+        if frame.f_globals is module and name.startswith(f"{frame.f_code.co_qualname}."):
+            frames.setdefault(frame.f_code.co_qualname, frame)
+    return list(frames.values())
 
-    def later() -> Any:
+
+class Annotations:
+    """A function's annotations, resolved when they are asked for. Nothing here raises.
+
+    Make it while the function is being decorated, when the frames around it exist.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        self._inner = inner = innermost(function)
+        self._module = getattr(inner, "__globals__", {})
+        self._nearby: dict[str, Any] = {}
+        for frame in reversed(enclosing_frames(inner)):
+            # A method or attribute called `list` or `date` must not hide the type of that name.
+            self._nearby |= {name: it for name, it in frame.f_locals.items() if _is_type(it)}
+        self._nearby |= {it.__name__: it for it in getattr(inner, "__type_params__", ())}
+
+    def of_parameter(self, name: str) -> Any:
+        """The type of the parameter's value, which for `*args` is a tuple. `Any` if unknown."""
         try:
-            return _with_owner(resolve(written(), module, nearby), inner)
-        except UNRESOLVED as error:
-            with suppress(NameError):  # From Python 3.14, reading an annotation evaluates it.
-                return str(written())
-            return str(error)
+            parameter = signature_of(self._function).parameters[name]
+            if parameter.annotation is parameter.empty:
+                return Any
+            kind = self._resolve_parts(parameter.annotation, self._nearby)
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                return tuple[kind, ...]  # type: ignore[valid-type]
+            return dict[str, kind] if parameter.kind is parameter.VAR_KEYWORD else kind  # type: ignore[valid-type]
+        except Exception:
+            return Any
 
-    return later
+    def of_result(self, owner: Callable[[], type | None]) -> Callable[[], Any]:
+        """Gives the return annotation, with the method's class for `Self`, or else its text.
+
+        In `list[Unknown]`, the name that is not defined becomes `Any`.
+        """
+        early = []
+        with suppress(Exception):  # A name may mean something else by the time of the first call.
+            early.append(resolve(self._written(), self._module, self._nearby))
+
+        def annotation() -> Any:
+            own = owner() or self._class_in_module()
+            nearby = self._nearby | ({own.__name__: own} if own else {})
+            with suppress(Exception):
+                kind = early[0] if early else self._resolve_parts(self._written(), nearby)
+                if early or not _is_vague(kind):
+                    with suppress(Exception):
+                        return _replace(kind, Self, own) if own else kind
+                    return kind
+            return self._text()
+
+        return annotation
+
+    def _written(self) -> Any:
+        written = signature_of(self._inner).return_annotation
+        return Any if written is inspect.Signature.empty else written
+
+    def _text(self) -> str:
+        try:
+            written = self._written()
+            return str(getattr(written, "__forward_arg__", written))
+        except Exception as error:
+            return type(error).__name__
+
+    def _class_in_module(self) -> Any:
+        with suppress(KeyError, AttributeError):
+            first, *rest = self._inner.__qualname__.split(".")[:-1] or [""]
+            found = functools.reduce(getattr, rest, self._module[first])
+            return found if isinstance(found, type) else None
+
+    def _resolve_parts(self, written: Any, nearby: Mapping[str, Any]) -> Any:
+        try:
+            return _replace(resolve(written, self._module, nearby), _Undefined, Any)
+        except NameError as error:
+            if not error.name or error.name in nearby:
+                raise
+            return self._resolve_parts(written, {**nearby, error.name: _Undefined})
+
+
+class _Absorbing(type):
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return cls
+
+    def __getitem__(cls, item: Any) -> Any:
+        return cls
+
+
+class _Undefined(metaclass=_Absorbing):
+    """Stands for a name that is not defined, and for `name.Attribute` and `name[T]`."""
 
 
 def _is_type(value: Any) -> bool:
@@ -75,118 +155,17 @@ def _is_type(value: Any) -> bool:
     return issubclass(kind, (type, ModuleType)) or kind.__module__.startswith(("typing", "types"))
 
 
-def _with_owner(annotation: Any, method: Any) -> Any:
-    """The annotation with `Self` replaced by the method's class, if its module can name that."""
-    if annotation is Self:
-        with suppress(KeyError, AttributeError):
-            first, *rest = method.__qualname__.split(".")[:-1] or [""]
-            return functools.reduce(getattr, rest, method.__globals__[first])
+def _is_vague(annotation: Any) -> bool:
+    union = get_origin(annotation) in (typing.Union, UnionType)
+    return annotation is Any or (union and Any in get_args(annotation))
+
+
+def _replace(annotation: Any, old: Any, new: Any) -> Any:
+    if annotation is old:
+        return new
     before = get_args(annotation)
-    after = tuple(_with_owner(argument, method) for argument in before)
+    after = tuple(_replace(argument, old, new) for argument in before)
     if all(map(operator.is_, before, after)):
         return annotation
     origin: Any = get_origin(annotation)
     return (typing.Union if origin is UnionType else origin)[after]
-
-
-class _Claim(NamedTuple):
-    code: CodeType
-    spec: object
-    unkeyed: list[Callable[[], Any]]
-    """References to what sets the function apart, but is not in its name."""
-
-
-class Identities:
-    """Names functions for their automatic keys, and refuses two that would share a name.
-
-    A name stays taken when its function is gone, since that function's entries are not.
-    """
-
-    def __init__(self) -> None:
-        self._taken: dict[str, _Claim] = {}
-
-    def claim(self, function: Any) -> str:
-        *wrappers, inner = layers = list(_layers(function))
-        for layer in layers:
-            stateful = isinstance(layer, MethodType | functools.partial)
-            if stateful or (layer is inner and not inspect.isfunction(layer)):
-                raise UnstableKey(
-                    f"A {type(layer).__name__} carries state that an automatic key cannot see. "
-                    "Decorate the function itself, or pass key=... that tells this one from others."
-                )
-        # What a factory bakes into a closure is part of the function, as an argument would be.
-        captured = _captured(inner, layers)
-        constants = [_constant(value) for value in captured]
-        identity = qualified_name(inner)
-        if any(constants):  # Digested, since one may be a password.
-            identity += f"[{blake2b(','.join(constants).encode(), digest_size=12).hexdigest()}]"
-
-        unkeyed = [value for value, text in zip(captured, constants, strict=True) if not text]
-        for wrapper in wrappers:
-            plain = type(wrapper) is FunctionType
-            unkeyed += [wrapper.__code__, *_captured(wrapper, layers)] if plain else [wrapper]
-        spec = inner.__globals__.get("__spec__")
-        if (other := self._taken.get(identity)) and _clashes(other, inner.__code__, spec, unkeyed):
-            raise UnstableKey(
-                f"Two cached functions are called {qualified_name(inner)}, and automatic keys "
-                "cannot tell them apart. Rename one, pass what it takes from the enclosing "
-                "function as arguments, or give each its own key=..."
-            )
-        self._taken[identity] = _Claim(inner.__code__, spec, list(map(_reference, unkeyed)))
-        if len(self._taken) > _REMEMBERED:
-            self._taken.pop(next(iter(self._taken)), None)
-        return identity
-
-
-def _layers(function: Any) -> Iterator[Any]:
-    """The function, then each one that it wraps."""
-    yield function
-    while hasattr(function, "__wrapped__"):
-        yield (function := function.__wrapped__)
-
-
-def _clashes(other: _Claim, code: CodeType, spec: object, unkeyed: list[Any]) -> bool:
-    if other.spec is not spec or other.code.co_filename != code.co_filename:
-        return False  # Its module was reloaded, or its notebook cell was run again.
-    if other.code is not code or len(other.unkeyed) != len(unkeyed):
-        return True
-    return not all(map(_is_same, other.unkeyed, unkeyed))
-
-
-def _is_same(reference: Callable[[], Any], value: Any) -> bool:
-    held = reference()
-    if held is None and isinstance(reference, weakref.ref):
-        return False
-    return held is value or _constant(held) == _constant(value) != ""
-
-
-def _captured(function: Any, layers: list[Any]) -> list[Any]:
-    """The values in a function's closure, apart from the function itself."""
-    values = []
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            value = cell.cell_contents
-        except ValueError:  # Not assigned yet.
-            if name in (function.__name__, "__class__"):
-                continue
-            value = object()  # It may turn out to be anything.
-        if not any(value is layer for layer in layers):
-            values.append(value)
-    return values
-
-
-def _reference(value: Any) -> Callable[[], Any]:
-    try:
-        return weakref.ref(value)
-    except TypeError:
-        return lambda: value
-
-
-def _constant(value: Any) -> str:
-    """The identity of an immutable value, or nothing."""
-    try:
-        identity = identify(value)
-        hash(value)
-    except (TypeError, NoIdentity, TooLarge):
-        return ""
-    return identity

@@ -5,12 +5,13 @@ Working them out takes longer than all the rest of a local hit.
 
 from collections.abc import Callable, Hashable
 from datetime import date
+from enum import EnumType
 from typing import Any, TypeAlias
 from uuid import UUID
 
 from asynccache._keys.binding import Arguments, Keywords
 from asynccache._keys.names import Tags, entry_name
-from asynccache._keys.scheme import KeyScheme
+from asynccache._keys.scheme import KeyScheme, class_of
 
 Address: TypeAlias = tuple[bytes, Tags, "AddressOf | None"]
 """A name and tags, and how to work them out again if the arguments are such as can change."""
@@ -35,15 +36,19 @@ class Addresses:
                 f"({name} if _type_({name}) in _simple_ else _other_({name}))"
                 for name in scheme.inputs
             ]
-            scope = {"_type_": type, "_simple_": SIMPLE, "_other_": _other}
+            if (name := scheme.class_field) and name not in scheme.inputs:
+                parts.append(f"_class_({name})")
+            scope = {"_type_": type, "_simple_": SIMPLE, "_other_": _other, "_class_": class_of}
             if scope.keys().isdisjoint(scheme.parameters.names):
                 self.handle_of = scheme.parameters.compile(f"({', '.join(parts)})", scope)
 
-    def work_out(self, args: Arguments, kwargs: Keywords) -> Address:
+    def work_out(self, args: Arguments, kwargs: Keywords, handle: Hashable = ...) -> Address:
         scheme = self._scheme
         values = scheme.values_of(*args, **kwargs)
-        name, tags = entry_name(scheme.key(values)), scheme.fixed_tags or scheme.tags(values)
-        handle = self.handle_of(*args, **kwargs)
+        key = scheme.key(values)
+        name, tags = entry_name(key), scheme.tags(values, key)
+        if handle is ...:
+            handle = self.handle_of(*args, **kwargs)
         for part in handle if type(handle) is tuple else (handle,):
             if part is _UNKNOWABLE or (type(part) is str and len(part) > _LONGEST_TEXT):
                 return name, tags, self.work_out
@@ -59,7 +64,12 @@ _BOOLS = (object(), object())
 
 
 def _other(value: Any) -> Hashable:
-    return _BOOLS[value] if type(value) is bool else _UNKNOWABLE
+    kind: Any = type(value)
+    if kind is bool:
+        return _BOOLS[value]
+    if type(kind) is EnumType and type(value._value_) in (int, str):
+        return kind, value._name_, value._value_
+    return value if issubclass(kind, type) and kind.__hash__ is type.__hash__ else _UNKNOWABLE
 
 
 def _no_handle(*args: Any, **kwargs: Any) -> Hashable:

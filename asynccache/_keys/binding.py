@@ -1,7 +1,8 @@
 """Matching a call's arguments to a function's parameters."""
 
-from collections.abc import Callable, Collection, Sequence
-from inspect import Parameter, Signature
+import sys
+from collections.abc import Callable, Sequence
+from inspect import Parameter, Signature, signature
 from typing import Any, TypeAlias
 
 Arguments: TypeAlias = tuple[Any, ...]
@@ -10,14 +11,28 @@ Keywords: TypeAlias = dict[str, Any]
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
+def signature_of(function: Callable[..., Any]) -> Signature:
+    """Like `inspect.signature`, but an annotation that cannot be evaluated does no harm."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        try:
+            return signature(function, annotation_format=Format.FORWARDREF)
+        except Exception:  # That format forgives only names that are not defined.
+            return signature(function, annotation_format=Format.STRING)
+    return signature(function)
+
+
 class Parameters:
     """A signature, and conversions between a call and one value for each parameter."""
 
     def __init__(self, name: str, signature: Signature) -> None:
-        self._name = name
-        self._signature = signature
+        self.name = name
+        self.signature = signature
         self._all = list(signature.parameters.values())
         self.names = list(signature.parameters)
+        self.positional = [p.name for p in self._all if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self.defaults = {p.name: p.default for p in self._all if p.default is not p.empty}
         self.values_of: Callable[..., tuple[Any, ...]]
         self.values_of = self.compile(f"({''.join(f'{name},' for name in self.names)})")
         """Takes the call's arguments and returns their values, defaults included."""
@@ -32,25 +47,21 @@ class Parameters:
         optional = [p for p in self._all if p.default is not p.empty]
         bind.__defaults__ = tuple(p.default for p in optional if p.kind is not p.KEYWORD_ONLY)
         bind.__kwdefaults__ = {p.name: p.default for p in optional if p.kind is p.KEYWORD_ONLY}
-        bind.__qualname__ = self._name
+        bind.__qualname__ = self.name
         return bind  # type: ignore[no-any-return]
 
-    def partial_values(
-        self, args: Sequence[Any], kwargs: dict[str, Any], needed: Collection[str]
-    ) -> tuple[Any, ...]:
-        """Like `values_of`, but a parameter that is not `needed` may be left out, as None."""
-        try:
-            bound = self._signature.bind_partial(*args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"{self._name}: {error}") from None
+    def bind_partial(self, args: Arguments, kwargs: Keywords) -> dict[str, Any]:
+        """The values by name, defaults included, of a call that may leave arguments out."""
+        bound = self.signature.bind_partial(*args, **kwargs)
         bound.apply_defaults()
-        for name in self.names:
-            if name in needed and name not in bound.arguments:
-                raise TypeError(
-                    f"{self._name}: missing the argument {name!r}. Arguments bind as in a call, "
-                    f"so when you leave an earlier one out, pass {name}=... by name."
-                )
-        return tuple(bound.arguments.get(name) for name in self.names)
+        return bound.arguments
+
+    def spelling(self, name: str) -> str:
+        """How a call passes this parameter, for messages."""
+        parameter = self.signature.parameters[name]
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            return name if name == "self" else f"{name}=..."
+        return str(parameter.replace(default=parameter.empty, annotation=parameter.empty))
 
     def call_of(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The call that has these values, with as many passed by position as can be."""
@@ -71,11 +82,10 @@ class Parameters:
         """Raise unless `function` can be called as `call_of` would call it."""
         args, kwargs = self.call_of([{} if p.kind in _VARIADIC else None for p in self._all])
         try:
-            Signature.from_callable(function).bind(*args, **kwargs)
+            signature_of(function).bind(*args, **kwargs)
         except ValueError:
             return  # A built-in that does not tell its signature.
         except TypeError as error:
             raise TypeError(
-                f"{option} must take the arguments of {self._name}({', '.join(self.names)}): "
-                f"{error}"
+                f"{option} must take the arguments of {self.name}({', '.join(self.names)}): {error}"
             ) from None

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
-from datetime import date, datetime, time, timedelta
+from datetime import date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
@@ -13,8 +13,10 @@ from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
+from asynccache._keys.foreign import foreign_text
+from asynccache._keys.modules import qualified_name as qualified_name
 from asynccache._support.errors import UnstableKey
-from asynccache._support.records import attributes, is_model, is_named_tuple
+from asynccache._support.records import attributes, is_model, is_named_tuple, is_record
 
 SCALARS = (
     str, int, float, bytes, Decimal, Fraction, UUID, date, time, timedelta, PurePath,
@@ -38,14 +40,8 @@ class TooLarge(Exception):
     """Says which limit a value is past."""
 
 
-def qualified_name(thing: Any) -> str:
-    """The name of a class or function, the same whether its module is run or imported."""
-    module = thing.__module__
-    if module in ("__main__", "__mp_main__"):
-        main = sys.modules.get(module)
-        spec = getattr(main, "__spec__", None)
-        module = spec.name if spec else PurePath(getattr(main, "__file__", "__main__")).stem
-    return f"{module}.{thing.__qualname__}"
+class Default:
+    """In a key, stands for a parameter's own default, if that has no identity."""
 
 
 def identify(value: Any) -> str:
@@ -53,7 +49,38 @@ def identify(value: Any) -> str:
     kind = type(value)
     if kind is str and len(value) <= MAX_TEXT:
         return ascii(value)  # Unlike repr(), it does not depend on Python's Unicode version.
+    if kind is list and len(value) <= MAX_ITEMS and _LITERALS.issuperset(map(type, value)):
+        return f"[{','.join(map(repr, value))}]"
     return repr(value) if kind in _LITERALS else _Walk().identify(value, 0)
+
+
+def constant_identity(value: Any) -> str:
+    """The identity of an immutable value that is built of standard types, or nothing."""
+    try:
+        identity = _Walk(foreign=False).identify(value, 0)
+        hash(value)
+    except (TypeError, NoIdentity, TooLarge):
+        return ""
+    return identity
+
+
+def has_identity(value: Any) -> bool:
+    try:
+        return bool(identify(value))
+    except (NoIdentity, TooLarge):
+        return False
+
+
+def scalar_text(value: Any) -> str | None:
+    """The text of a single value, without its type. None for anything else."""
+    kind = type(value)
+    if issubclass(kind, Enum):
+        return scalar_text(value.value)
+    if issubclass(kind, str):
+        return str.__str__(value)
+    if issubclass(kind, bytes):
+        return bytes.hex(value)
+    return str(value) if value is None or issubclass(kind, SCALARS) else foreign_text(value)
 
 
 def identify_argument(name: str, value: Any, how: Callable[[Any], str] = identify) -> str:
@@ -67,7 +94,8 @@ def identify_argument(name: str, value: Any, how: Callable[[Any], str] = identif
         problem = (
             f"{'is' if kind is type(value) else 'holds'} a {kind.__qualname__}, so it has no "
             "identity that is the same in every process. "
-            f'Key it by an attribute, as in key="...:{{{name}.id}}"'
+            "Pass a plain value in its place, or key it by an attribute that tells it from "
+            f'others, as in key="...:{{{name}.id}}"'
         )
     raise UnstableKey(
         f"{name!r} {problem}, or, only if the result does not depend on it, leave it out with "
@@ -83,9 +111,10 @@ def check_length(length: int) -> None:
 class _Walk:
     """One pass over a value, which stops at the first limit that it reaches."""
 
-    __slots__ = ("_items", "_text")
+    __slots__ = ("_foreign", "_items", "_text")
 
-    def __init__(self) -> None:
+    def __init__(self, foreign: bool = True) -> None:
+        self._foreign = foreign
         self._items = self._text = 0
 
     def identify(self, value: Any, depth: int) -> str:
@@ -137,12 +166,21 @@ class _Walk:
         if is_model(value):
             given = ",".join(sorted(map(ascii, value.model_fields_set)))
             return f"{self.identify(attributes(value), depth)}{given}"
-        if dataclasses.is_dataclass(kind) and not issubclass(kind, (list, dict, set, deque)):
+        record = is_record(value) if self._foreign else dataclasses.is_dataclass(kind)
+        if record and not issubclass(kind, (list, dict, set, deque)):
             return self.identify(attributes(value), depth)
+        if kind is Default:
+            return ""
+        if self._foreign and (text := foreign_text(value)) is not None:
+            if isinstance(value, tzinfo):  # A fixed zone may have a name; pytz has one per season.
+                text += f",{getattr(value, '_tzname', None) or value.tzname(None)}"
+            return self.identify(text, depth)
         raise NoIdentity(kind)
 
     def _each(self, values: Collection[Any], depth: int) -> list[str]:
         self._enter(values, depth)
+        if _LITERALS.issuperset(map(type, values)):
+            return list(map(repr, values))
         return [self.identify(value, depth + 1) for value in values]
 
     def _pairs(self, items: Mapping[Any, Any], depth: int) -> list[str]:

@@ -1,12 +1,18 @@
 """Templates for keys and tags, such as `"product:{id}"` and `"tenant:{self.tenant_id}"`."""
 
 from collections.abc import Callable, Sequence
-from enum import Enum
 from operator import attrgetter
 from string import Formatter
 from typing import Any, NamedTuple
 
-from asynccache._keys.identity import MAX_TEXT, SCALARS, check_length, identify, identify_argument
+from asynccache._keys.identity import (
+    MAX_TEXT,
+    Default,
+    check_length,
+    identify,
+    identify_argument,
+    scalar_text,
+)
 from asynccache._support.errors import UnstableKey
 
 
@@ -29,11 +35,11 @@ class Template:
     def __init__(self, source: str, *, exact: bool) -> None:
         self.source = source
         self._exact = exact
-        self._start, self.fields = _parse(source)
-        literals = [self._start, *(field.after for field in self.fields)]
+        self.start, self.fields = _parse(source)
+        literals = [self.start, *(field.after for field in self.fields)]
         self.family = "{}".join(text.replace("{", "{{").replace("}", "}}") for text in literals)
         """The same for all templates that render the same keys."""
-        separators = self._separators(literals) if exact else ""
+        separators = self.separators = self._separators(literals) if exact else ""
         self._escapes = {ord(c): "".join(f"%{b:02X}" for b in c.encode()) for c in separators}
 
     def _separators(self, literals: list[str]) -> str:
@@ -61,7 +67,7 @@ class Template:
                     f"{', '.join(names) or '(there are no parameters)'}"
                 )
         steps = [(names.index(field.root), field) for field in self.fields]
-        start, text, simple = self._start, self._text, ord("-") not in self._escapes
+        start, text, simple = self.start, self.text, ord("-") not in self._escapes
         empty = "%empty" if self._exact else ""  # A key is never empty.
 
         def render(values: Sequence[Any]) -> str:
@@ -76,7 +82,7 @@ class Template:
 
         return render
 
-    def _text(self, field: Field, value: Any) -> str:
+    def text(self, field: Field, value: Any) -> str:
         if field.attribute:
             try:
                 value = field.attribute(value)
@@ -87,6 +93,8 @@ class Template:
                 ) from error
         text: str = value
         if type(value) is not str or len(value) > MAX_TEXT:
+            if type(value) is Default:
+                return "%unset"
             if not self._exact:
                 return self._tag_text(field, value)
             if value is None:
@@ -95,7 +103,7 @@ class Template:
         return text if text.isalnum() else text.translate(self._escapes)
 
     def _tag_text(self, field: Field, value: Any) -> str:
-        if (text := _scalar_text(value)) is None or len(text) > MAX_TEXT:
+        if (text := scalar_text(value)) is None or len(text) > MAX_TEXT:
             what = f"a {type(value).__qualname__}" if text is None else "too long"
             raise UnstableKey(
                 f"In the tag {self.source!r}, {field.path!r} is {what}. A tag takes one short "
@@ -104,21 +112,10 @@ class Template:
         return text
 
 
-def _scalar_text(value: Any) -> str | None:
-    kind = type(value)
-    if issubclass(kind, Enum):
-        return _scalar_text(value.value)
-    if issubclass(kind, str):
-        return str.__str__(value)
-    if issubclass(kind, bytes):
-        return bytes.hex(value)
-    return str(value) if value is None or issubclass(kind, SCALARS) else None
-
-
 def _key_text(value: Any) -> str:
     if isinstance(value, str | bytes):
         check_length(len(value))
-    text = _scalar_text(value)
+    text = scalar_text(value)
     return identify(value) if text is None else text
 
 

@@ -3,21 +3,31 @@
 import asyncio
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from time import perf_counter
 from types import TracebackType
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
-from asynccache._keys.binding import Parameters
+from asynccache._keys.binding import Parameters, signature_of
 from asynccache._keys.names import stored_name
 from asynccache._keys.template import Template
 from asynccache._locks.hold import Granter, Hold, Terms
 from asynccache._support.errors import CacheError, LockLost, LockTimeout
 from asynccache._support.events import Meter
 
-P = ParamSpec("P")
-R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
+
+
+def _counts_as_async(function: F) -> F:
+    """Make `inspect`, and so task runners, take a `def` that returns a coroutine for async."""
+    if sys.version_info >= (3, 12):
+        return inspect.markcoroutinefunction(function)
+    # In 3.11 this flag only describes the code: an instruction in it is what makes a coroutine.
+    code = function.__code__
+    function.__code__ = code.replace(co_flags=code.co_flags | inspect.CO_COROUTINE)
+    return function
 
 
 @dataclass(frozen=True)
@@ -58,10 +68,12 @@ class Lock:
 
     # These two note their caller at once, as `wait_for` or `shield` may run them in another task.
 
+    @_counts_as_async
     def acquire(self) -> Coroutine[Any, Any, None]:
         """Wait for the lock. Raises `LockTimeout` after `wait`, or `CacheUnavailable`."""
         return self._acquire_for(_task_if_any())
 
+    @_counts_as_async
     def release(self) -> Coroutine[Any, Any, None]:
         """Raises `LockLost` if it was lost meanwhile. If Redis is down, it is left to run out."""
         return self._release(_task_if_any())
@@ -100,23 +112,22 @@ class Lock:
         if loss and not passing and not isinstance(error, LockLost):
             raise loss from error
 
-    def __call__(
-        self, function: Callable[P, Coroutine[Any, Any, R]]
-    ) -> Callable[P, Coroutine[Any, Any, R]]:
+    def __call__(self, function: F) -> F:
         """Hold the lock during each call. Its name is then a template, as in `"order:{id}"`."""
+        if isinstance(function, classmethod | staticmethod):
+            return cast(F, function.__class__(self(function.__func__)))
         if not inspect.iscoroutinefunction(function):
             raise TypeError("A lock can decorate only an `async def` function")
-        parameters = Parameters(function.__qualname__, inspect.signature(function))
+        parameters = Parameters(function.__qualname__, signature_of(function))
         render = Template(self.name, exact=False).bind(parameters.names)
 
         @functools.wraps(function)
-        async def locked(*args: P.args, **kwargs: P.kwargs) -> R:
+        async def locked(*args: Any, **kwargs: Any) -> Any:
             name = render(parameters.values_of(*args, **kwargs))
             async with Lock(self._smith, name, self._terms):
-                result: R = await function(*args, **kwargs)
-                return result
+                return await function(*args, **kwargs)
 
-        return locked
+        return cast(F, locked)
 
     def __repr__(self) -> str:
         return f"<Lock {self.name!r}>"

@@ -18,6 +18,7 @@ def origin():
 @pytest.fixture
 def deploy(cache, origin):
     """Defines the function as a version of the program does whose record has these fields too."""
+    earlier = []
 
     def deploy(*fields, annotated=True, tags=("products",), ttl=60, batch=False):
         product = dataclasses.make_dataclass("Product", ["version", *fields])
@@ -32,8 +33,10 @@ def deploy(cache, origin):
         get.__annotations__["return"] = product if annotated else Any
         get_many.__annotations__["return"] = dict[int, product]
         if batch:
-            return cache.cached_many(over="id", **options)(get_many)
-        return cache.cached(**options)(get)
+            earlier.append(cache.cached_many(over="id", shares=earlier, **options)(get_many))
+        else:
+            earlier.append(cache.cached(shares=earlier, **options)(get))
+        return earlier[-1]
 
     return deploy
 

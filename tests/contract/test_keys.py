@@ -100,8 +100,8 @@ async def test_an_object_is_refused_until_it_is_keyed_or_ignored(cache, load):
     assert await ignoring(Session(), 7) == await ignoring(Session(), 7) == 1
     await ignoring.invalidate(id=7)
     assert await ignoring(Session(), 7) == 2
-    with pytest.raises(TypeError, match="pass id=... by name"):  # noqa: RUF043
-        await ignoring.invalidate(7)
+    await ignoring.invalidate(7)
+    assert await ignoring(Session(), 7) == 3
 
     keyed = cache.cached(ttl=60, key="{session.tenant}:{id}")(f)
     assert keyed.key(Session(), 7) == "acme:7"
@@ -197,7 +197,7 @@ async def test_a_closure_made_for_another_request_is_refused(cache, make):
         await handle(make())
 
 
-async def test_a_closure_over_a_later_assignment_is_refused_the_second_time(cache):
+async def test_a_closure_over_a_later_assignment_has_entries_of_its_own(cache):
     def make(name):
         @cache.cached(ttl=60)
         async def f():
@@ -207,8 +207,7 @@ async def test_a_closure_over_a_later_assignment_is_refused_the_second_time(cach
         return f
 
     assert await make("order")() == "orders"
-    with pytest.raises(UnstableKey, match="cannot tell them apart"):
-        make("user")
+    assert await make("user")() == "users"
 
 
 async def test_a_recursive_closure_can_be_made_again(cache):

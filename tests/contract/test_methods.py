@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import inspect
 import itertools
-import sys
 import typing
 from datetime import date
 from decimal import Decimal
@@ -17,7 +16,7 @@ from unittest import mock
 import pytest
 from pydantic import BaseModel
 
-from asynccache import Cache, CachedFunction, Unserializable, UnstableKey
+from asynccache import Cache, CachedFunction, UnstableKey
 
 if TYPE_CHECKING:
     from fractions import Fraction
@@ -153,19 +152,15 @@ async def test_helpers_on_an_instance_take_the_method_s_arguments():
 
 
 async def test_a_helper_that_would_mistake_an_argument_for_the_receiver_raises():
-    with pytest.raises(TypeError, match="got a int as 'self'"):
+    with pytest.raises(TypeError, match=r"Write Table\.get\.invalidate\(id=\.\.\.\)"):
         await Table.get.invalidate(1, id=1)
 
 
 @pytest.mark.parametrize(("args", "kwargs"), [((5,), {}), ((), {"since": 5})])
-async def test_under_classmethod_a_helper_works_or_raises(args, kwargs):
+async def test_under_classmethod_a_helper_works(args, kwargs):
     before = await Table.count_inside(5)
-    if sys.version_info < (3, 13):  # Until then, `classmethod` let what it wraps do the binding.
-        await Table.count_inside.invalidate(*args, **kwargs)
-        assert await Table.count_inside(5) != before
-    else:
-        with pytest.raises(TypeError, match="'cls'"):
-            await Table.count_inside.invalidate(*args, **kwargs)
+    await Table.count_inside.invalidate(*args, **kwargs)
+    assert await Table.count_inside(5) != before
 
 
 async def test_a_helper_that_cannot_know_the_class_raises():
@@ -173,7 +168,7 @@ async def test_a_helper_that_cannot_know_the_class_raises():
     async def get(self, id):  # As under another decorator, it is never told its class.
         return id
 
-    with pytest.raises(TypeError, match="needs its 'self'"):
+    with pytest.raises(TypeError, match=r"'self'\. Write get\.invalidate\(self, id="):
         await get.invalidate(id=1)
 
 
@@ -256,7 +251,7 @@ async def test_annotations_are_read_where_the_function_was_written():
     assert not isinstance(await shared.cached(ttl=60)(latest)(), Later)
 
 
-async def test_an_unresolvable_annotation_matters_only_beyond_plain_json():
+async def test_an_unresolvable_annotation_does_no_harm():
     @shared.cached(ttl=60)
     async def f(value) -> Fraction:
         return value
@@ -266,8 +261,7 @@ async def test_an_unresolvable_annotation_matters_only_beyond_plain_json():
         return 1
 
     assert await f(1) == await g() == 1
-    with pytest.raises(Unserializable, match=r"'Fraction' cannot be resolved.*TYPE_CHECKING"):
-        await f(Decimal(1))
+    assert [type(await f(Decimal(1))) for _ in range(2)] == [Decimal, Decimal]
 
 
 async def test_a_coroutine_function_that_wraps_a_generator_can_be_cached():

@@ -49,7 +49,8 @@ def look_up(addresses, *args, **kwargs):
 
 def worked_out(scheme, *args, **kwargs):
     values = scheme.values_of(*args, **kwargs)
-    return entry_name(scheme.key(values)), scheme.tags(values).label
+    key = scheme.key(values)
+    return entry_name(key), scheme.tags(values, key).label
 
 
 @pytest.mark.parametrize(

@@ -29,13 +29,12 @@ def test_random_calls_bind_or_fail_as_python_does():
             continue
         accepted += 1
         assert parameters.values_of(*args, **kwargs) == expected
-        assert parameters.partial_values(args, kwargs, parameters.names) == expected
+        assert tuple(parameters.bind_partial(args, kwargs).values()) == expected
         by_position, by_name = parameters.call_of(expected)
         assert everything(*by_position, **by_name) == expected
     assert accepted > 100
 
 
-def test_only_what_is_needed_has_to_be_given():
-    assert parameters.partial_values((), {"d": 4}, {"c", "d"}) == (None, 2, 3, (), 4, 5, {})
-    with pytest.raises(TypeError, match="missing the argument 'd'"):
-        parameters.partial_values((1,), {}, {"d"})
+def test_a_partial_call_has_what_is_given_and_the_defaults():
+    bound = parameters.bind_partial((), {"d": 4})
+    assert bound == {"b": 2, "c": 3, "rest": (), "d": 4, "bind": 5, "more": {}}

@@ -6,7 +6,7 @@ import functools
 import ipaddress
 import random
 from collections import OrderedDict, defaultdict, deque
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import PurePosixPath
@@ -14,10 +14,24 @@ from typing import Generic, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+import attrs
+import httpx
+import msgspec
 import pytest
-from pydantic import BaseModel, ConfigDict, PrivateAttr, RootModel, SecretStr
+from bson import ObjectId
+from dateutil import tz
+from pydantic import (
+    AnyUrl,
+    BaseModel,
+    ConfigDict,
+    HttpUrl,
+    PostgresDsn,
+    PrivateAttr,
+    RootModel,
+    SecretStr,
+)
 
-from asynccache import UnstableKey
+from asynccache import KeyTemplate, TagTemplate, UnstableKey
 from asynccache._keys.identity import MAX_DEPTH, MAX_ITEMS, MAX_TEXT, identify, identify_argument
 from tests.pure.samples import Color, Level, Pair, Point, argument, spelled
 
@@ -96,6 +110,15 @@ class Names(RootModel[list[str]]):
         return iter(self.root)
 
 
+@attrs.frozen(cache_hash=True)
+class Window:
+    size: object
+
+
+class Span(msgspec.Struct):
+    size: object = msgspec.UNSET
+
+
 BERLIN, PARIS = ZoneInfo("Europe/Berlin"), ZoneInfo("Europe/Paris")
 NIGHT = datetime(2025, 10, 26, 2, 30)
 
@@ -115,6 +138,12 @@ DIFFERENT = [
     *(ipaddress.ip_interface("10.0.0.1/8"), ipaddress.ip_network("10.0.0.0/8")),
     *(Scaled(1, 2), Scaled(1, 3), Slotted(1), Slotted(2), Names(["ab"]), Names(["ac", "ab"])),
     *(Query(), Query(limit=10), Query(limit=11), Query(extra=1), Query(extra=2), Query().of("b")),
+    *(Window(1), Window(2), Window("1"), Span(), Span(1), Span(None), ObjectId(), ObjectId()),
+    *(BERLIN, PARIS, "Europe/Berlin", UTC, ZoneInfo("UTC"), tz.gettz("Asia/Tokyo"), tz.tzutc()),
+    *(timezone(timedelta(hours=1)), timezone(timedelta(hours=1), "CET"), ..., 1j),
+    *(HttpUrl("https://a.org/"), HttpUrl("https://a.org/?b"), AnyUrl("https://a.org/")),
+    *(httpx.URL("https://u:one@a.org/"), httpx.URL("https://u:two@a.org/"), "https://a.org/"),
+    *(PostgresDsn("postgres://a/b"), PostgresDsn("postgres://a/c")),
 ]
 
 
@@ -158,6 +187,8 @@ class Batch(list):
         iter([1]),
         SecretStr("hunter2"),
         Batch("a"),
+        Window(object()),
+        Span(object()),
         [{"a": object()}],
         Pair(1, object()),
         Query(extra=object()),
@@ -204,3 +235,18 @@ def test_a_value_at_a_limit_is_keyed_to_its_end():
     assert identify(nested(MAX_DEPTH, leaf=0)) != identify(nested(MAX_DEPTH, leaf=1))
     assert identify([0] * MAX_ITEMS) != identify([0] * (MAX_ITEMS - 1) + [1])
     assert identify(range(10**18)) != identify(range(10**18 + 1))
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (ObjectId("0123456789abcdef01234567"), "0123456789abcdef01234567"),
+        (HttpUrl("https://a.org/b"), "https://a.org/b"),
+        (BERLIN, "Europe/Berlin"),
+        (tz.gettz("Europe/Berlin"), "Europe/Berlin"),
+        (timezone(timedelta(hours=2)), "UTC+02:00"),
+    ],
+)
+def test_in_a_template_another_library_s_value_is_its_text(value, text):
+    for template in (KeyTemplate("k:{x}"), TagTemplate("k:{x}")):
+        assert template.render({"x": value}) == template.render({"x": text})

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 import dataclasses, enum, random
 from typing import Literal
@@ -49,3 +51,35 @@ def test_neither_the_hash_seed_nor_how_the_module_is_started_matters(tmp_path, p
     ]
     assert len(outputs[0]) == 333
     assert outputs[0] == outputs[1] == outputs[2]
+
+
+SCRIPT = """
+from asynccache import Cache
+@Cache().cached(ttl=60)
+async def price(id): ...
+print(price.key(1))
+"""
+
+
+@pytest.mark.parametrize(
+    ("packages", "start_in", "path", "name"),
+    [
+        (["shop", "shop/web"], "", None, "shop.web.app"),
+        (["shop", "shop/web"], "shop/web", "", "shop.web.app"),
+        (["shop", "shop/web"], "shop/web", None, "app"),
+        (["shop/web"], "", "", "shop.web.app"),
+        (["shop/web"], "", "shop", "web.app"),
+        ([], "", "", "shop.web.app"),
+        ([], "", "shop/web", "app"),
+        ([], "", None, "app"),
+    ],
+)
+def test_a_script_has_the_name_that_it_is_imported_by(tmp_path, packages, start_in, path, name):
+    script = tmp_path / "shop/web/app.py"
+    script.parent.mkdir(parents=True)
+    script.write_text(SCRIPT)
+    for package in packages:
+        (tmp_path / package / "__init__.py").touch()
+    env = os.environ | {"PYTHONPATH": "" if path is None else str(tmp_path / path)}
+    key = subprocess.check_output([sys.executable, script], cwd=tmp_path / start_in, env=env)
+    assert key.decode().strip() == f"{name}.price(1)"

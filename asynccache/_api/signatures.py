@@ -1,0 +1,66 @@
+"""What the decorators make of functions and methods, as type checkers see it.
+
+To mypy a method becomes a `CachedFunction`, which binds. To pyright it stays the function that it
+was, since pyright lets nothing else override a method. It is known by its first parameter's name.
+"""
+
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
+
+from asynccache._api.typed import MYPY, CachedBatch, CachedFunction
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+T = TypeVar("T")
+
+Shares: TypeAlias = Callable[..., Any] | Sequence[Callable[..., Any]] | None
+_Async: TypeAlias = Callable[P, Coroutine[Any, Any, T]]
+
+
+class _TakesAnyName(Protocol[R]):
+    """A function of `*args` and `**kwargs`, which would otherwise pass for a method."""
+
+    def __call__(self, any_name: Any, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, R]: ...
+
+
+class _TakesSelf(Protocol):
+    def __call__(_, self: Any, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]: ...
+
+
+class _TakesCls(Protocol):
+    def __call__(_, cls: Any, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]: ...
+
+
+_OfInstance = TypeVar("_OfInstance", bound=_TakesSelf)
+_OfClass = TypeVar("_OfClass", bound=_TakesCls)
+
+
+if MYPY:
+
+    class Decorator(Protocol):
+        def __call__(self, function: _Async[P, T], /) -> CachedFunction[P, T]: ...
+
+    class BatchDecorator(Protocol):
+        def __call__(self, function: _Async[P, T], /) -> CachedBatch[P, T]: ...
+
+else:
+
+    class Decorator(Protocol):
+        @overload
+        def __call__(self, function: _TakesAnyName[T], /) -> CachedFunction[..., T]: ...
+        @overload
+        def __call__(self, method: _OfInstance, /) -> _OfInstance: ...
+        @overload
+        def __call__(self, method: _OfClass, /) -> _OfClass: ...
+        @overload
+        def __call__(self, function: _Async[P, T], /) -> CachedFunction[P, T]: ...
+
+    class BatchDecorator(Protocol):
+        @overload
+        def __call__(self, function: _TakesAnyName[T], /) -> CachedBatch[..., T]: ...
+        @overload
+        def __call__(self, method: _OfInstance, /) -> _OfInstance: ...
+        @overload
+        def __call__(self, method: _OfClass, /) -> _OfClass: ...
+        @overload
+        def __call__(self, function: _Async[P, T], /) -> CachedBatch[P, T]: ...
