@@ -45,8 +45,7 @@ class BatchHelpers(Helpers):
         call = await self._batch(self._full_call("refresh", via, args, kwargs), kwargs)
         return call.by_id(await refresh(self.host._lifetime.engine().driver, call))
 
-    async def invalidate(self, via: Via, /, *args: Any, **kwargs: Any) -> bool:
-        """Remove these ids' entries. True once confirmed, False if queued for retry."""
+    def reach(self, via: Via, args: Arguments, kwargs: Keywords) -> list[bytes]:
         scheme, index, keys = self.scheme, self._index, []
         declared = scheme.declared[self._over]
         for values in Meaning(scheme, "invalidate", via, args, kwargs).calls():
@@ -60,7 +59,7 @@ class BatchHelpers(Helpers):
                     f"{self._over} holds a {type(stranger).__name__}. Pass the ids themselves, as "
                     f"in {self._over}=[row.id for row in rows]."
                 )
-        return await self._invalidate(entry_names(list(dict.fromkeys(keys))))
+        return entry_names(keys)
 
     def _one_call(self, helper: str, via: Via, args: Arguments, kwargs: Keywords) -> list[Any]:
         values = super()._one_call(helper, via, args, kwargs)

@@ -4,7 +4,8 @@ import asyncio
 import functools
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import FunctionType
 from typing import Any, Protocol
 
@@ -16,7 +17,8 @@ from asynccache._keys.addresses import Addresses
 from asynccache._keys.binding import Arguments, Keywords
 from asynccache._keys.meaning import Meaning, Via
 from asynccache._keys.names import entry_name
-from asynccache._keys.scheme import KeyScheme
+from asynccache._keys.scheme import KeyScheme, class_of, subclasses_of
+from asynccache._support.errors import UnstableKey
 from asynccache._values.codec import ABSENT
 
 HELPERS = ("invalidate", "invalidate_all", "key", "refresh", "set", "uncached")
@@ -128,9 +130,24 @@ class Helpers:
 
     async def invalidate(self, via: Via, /, *args: Any, **kwargs: Any) -> bool:
         """Remove a call's entry. True once confirmed, False if queued for retry."""
+        names = self.reach(via, args, kwargs)
+        for kind, override in self._overrides(via):
+            with suppress(TypeError, UnstableKey):  # Its key has other fields.
+                names += override.reach(Via(owner=kind), args, kwargs)
+        return await self._invalidate(list(dict.fromkeys(names)))
+
+    def reach(self, via: Via, args: Arguments, kwargs: Keywords) -> list[bytes]:
+        """The names that `invalidate` removes for this function."""
         calls = Meaning(self.scheme, "invalidate", via, args, kwargs).calls()
-        names = dict.fromkeys(name for values in calls for name in self.scheme.reach(values))
-        return await self._invalidate(list(names))
+        return [name for values in calls for name in self.scheme.reach(values)]
+
+    def _overrides(self, via: Via) -> Iterator[tuple[type, "Helpers"]]:
+        """The subclasses that override this method with a cached one of their own."""
+        base = class_of(via.bound[0]) if via.bound else via.owner or self.scheme.owner
+        for kind in subclasses_of(base) if base else ():
+            other = helpers_of(vars(kind).get(self.name.rpartition(".")[2]))
+            if other and other.host is self.host and type(other) is type(self):
+                yield kind, other
 
     async def invalidate_all(self, via: Via, /) -> bool:
         """Remove all of this function's entries. True once confirmed, False if queued."""

@@ -18,6 +18,8 @@ from asynccache._keys.meaning import Via
 def as_member(function: Any, kind: type | None) -> Any:
     """What the decorator returns. `kind` is `classmethod` or `staticmethod`, if it got one."""
     member = kind(function) if kind else function
+    if kind is staticmethod:
+        return member
     for frame in callers():
         is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
         if not is_function and "__qualname__" in frame.f_locals:  # The body of a class.
@@ -28,7 +30,7 @@ def as_member(function: Any, kind: type | None) -> Any:
     # A method of a finished class, which a class decorator, say, is about to replace.
     outer = function.__qualname__.rpartition(".")[0]
     is_method = function._cached.scheme.receiver and outer and not outer.endswith("<locals>")
-    return _Method(member) if kind is classmethod or (is_method and not kind) else member
+    return _Method(member) if kind or is_method else member
 
 
 _INSTALLER = "__cached_methods__"

@@ -29,6 +29,8 @@ class Declared:
         """Every value that it admits, if it consists of literals, enums, `bool` and `None`."""
         self._items: Declared | None = None
         self._keys: Declared | None = None
+        self._places: list[Declared] = []
+        """For a tuple of fixed length, the type of each item."""
         try:
             self._read(annotation, depth)
         except Exception:  # `Any`, a protocol, a name that is not defined, or no type at all.
@@ -59,6 +61,8 @@ class Declared:
                 self._keys, self._items = (Declared(arg, depth + 1) for arg in args)
             elif issubclass(kind, Iterable) and (items := [a for a in args if a is not ...]):
                 self._items = Declared(Union[tuple(items)], depth + 1)  # noqa: UP007
+                if kind is tuple and ... not in args:
+                    self._places = [Declared(arg, depth + 1) for arg in args]
 
     def _add(self, kinds: Iterable[type], choices: Iterable[Any] | None) -> None:
         self.kinds += kinds
@@ -91,6 +95,8 @@ class Declared:
             return value
         if kind in _COLLECTIONS:
             items = (self._items or ANYTHING).usual_each(value)
+            if self._places and len(value) == len(self._places):
+                items = list(map(Declared.usual, self._places, value))
             if kind not in self.kinds and not isinstance(value, tuple(self.kinds)):
                 kind = next((it for it in self.kinds if it in _COLLECTIONS), kind)
             return value if items is value and kind is type(value) else _collect(kind, items, value)

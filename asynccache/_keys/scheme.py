@@ -215,7 +215,7 @@ class KeyScheme:
         """What to remove, so that no entry is left of any call that means the same as this one."""
         calls = [values, self.as_declared(values), self.usual(values)]
         if self.class_field:  # Release 0.1.0 stores their entries without the tag.
-            calls += [[kind, *values[1:]] for kind in _subclasses(class_of(values[0]))]
+            calls += [[kind, *values[1:]] for kind in subclasses_of(class_of(values[0]))]
         keys = dict.fromkeys(map(self.key, calls))
         spellings = spellings_of(self.key(calls[2])) if self.automatic else ()
         return list(dict.fromkeys([*map(entry_name, keys), *spellings]))
@@ -231,11 +231,11 @@ def class_of(receiver: Any) -> type:
     return receiver if isinstance(receiver, type) else type(receiver)
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def subclasses_of(kind: type) -> Iterator[type]:
     subclass: type
     for subclass in type.__subclasses__(kind):
         yield subclass
-        yield from _subclasses(subclass)
+        yield from subclasses_of(subclass)
 
 
 def _keywords(names: Sequence[str], paths: Sequence[str]) -> dict[str, str]:

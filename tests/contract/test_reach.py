@@ -69,6 +69,7 @@ SPELLINGS = [
     (date, date(2024, 1, 2), "2024-01-02"),
     (Decimal, Decimal("1.5"), "1.5"),
     (list[int], [7, 8], ("7", 8)),
+    (tuple[int, str], (7, "8"), ("7", 8)),
     (dict[int, str], {7: "eu"}, {"7": Region.EU}),
 ]
 
@@ -181,6 +182,21 @@ async def test_a_base_class_reaches_subclasses_that_its_process_never_saw(make_c
     assert await reloads(leaf.count, admin.count.invalidate)
     assert not await reloads(lambda: leaf().get(2), lambda: admin.get.invalidate(1))
     assert not await reloads(lambda: base().get(1), lambda: leaf.get.invalidate(1))
+
+
+async def test_a_base_class_reaches_cached_overrides(cache):
+    class Base:
+        @cache.cached(ttl=60, ignore=["self"])
+        async def get(self, id):
+            return load()
+
+    class Archive(Base):
+        @cache.cached(ttl=60, key="archive:{id}", ignore=["self"])
+        async def get(self, id):
+            return [await super().get(id)]
+
+    assert await reloads(lambda: Archive().get(1), lambda: Base.get.invalidate(1))
+    assert not await reloads(lambda: Archive().get(2), lambda: Base.get.invalidate(1))
 
 
 async def test_set_on_a_base_class_removes_the_entries_of_subclasses(cache):
