@@ -54,7 +54,8 @@ class Cache:
     """A cache on Redis, or with `"memory://"` in this process.
 
     It connects on first use, and is safe at module level: across `fork`, successive event loops,
-    and loops in several threads. Durations are seconds or a `timedelta`.
+    and loops in several threads. `url` may also be a redis-py client or pool, whose settings are
+    copied. Durations are seconds, a `timedelta` or text such as `"5m"`.
     """
 
     def __init__(

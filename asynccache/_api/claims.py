@@ -176,9 +176,8 @@ class Claims:
 
 
 def _same_claim(family: _Family, claim: _Claim) -> _Claim | None:
-    # A template is its author's word that the key says all, which only live objects overrule.
     for earlier in reversed(family.claims):
-        if claim.definition.gives_answers_of(earlier.definition, forget_dead=bool(claim.keys)):
+        if claim.definition.gives_answers_of(earlier.definition, by_template=bool(claim.keys)):
             return earlier
     return None
 

@@ -67,8 +67,12 @@ class Definition:
         """Whether this is the very function that `earlier` is, under other decorators."""
         return self._function() is earlier._function() and not self._is_built_like(earlier)
 
-    def gives_answers_of(self, earlier: "Definition", *, forget_dead: bool) -> bool:
-        """Whether it may use the earlier one's entries, since both are made of the same things."""
+    def gives_answers_of(self, earlier: "Definition", *, by_template: bool) -> bool:
+        """Whether it may use the earlier one's entries, since both are made of the same things.
+
+        A template is its author's word that the key says all. Only an object that is still alive,
+        and is not one request's own, overrules that.
+        """
         if not self.is_same_function(earlier):
             return False
         if not (self.is_local or self.holder) and self._function() is not earlier._function():
@@ -77,7 +81,7 @@ class Definition:
             self._is_built_like(earlier)
             and len(self._objects) == len(earlier._objects)
             and all(
-                theirs() is ours() or (forget_dead and theirs() is None)
+                theirs() is ours() or (by_template and (self.request or theirs() is None))
                 for ours, theirs in zip(self._objects, earlier._objects, strict=True)
             )
         )

@@ -7,7 +7,7 @@ from hashlib import blake2b
 from inspect import getattr_static
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from asynccache._keys.identity import qualified_name
+from asynccache._keys.modules import qualified_name
 from asynccache._support.records import field_names
 from asynccache._values.kinds import Members, storage_of
 from asynccache._values.layouts import Layout

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 import orjson
 
-from asynccache._keys.identity import qualified_name
+from asynccache._keys.modules import qualified_name
 from asynccache._support.clock import monotonic
 from asynccache._support.errors import Unserializable
 from asynccache._values.annotated import ByAnnotation

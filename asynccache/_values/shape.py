@@ -12,7 +12,8 @@ from typing import Annotated, Any, ForwardRef, Literal, Union, get_args, get_ori
 
 from typing_extensions import Format, get_annotations
 
-from asynccache._keys.identity import NoIdentity, TooLarge, identify, qualified_name
+from asynccache._keys.identity import NoIdentity, TooLarge, identify
+from asynccache._keys.modules import qualified_name
 
 UNRESOLVED = (NameError, AttributeError, TypeError, SyntaxError)
 """What `resolve` raises for an annotation that only a type checker, or a person, can read."""

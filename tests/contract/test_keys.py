@@ -1,5 +1,6 @@
 """Promise 4: different calls never share a key, and the same call has one key."""
 
+import asyncio
 import contextvars
 import functools
 import gc
@@ -282,3 +283,15 @@ async def test_a_callable_with_state_needs_a_template(cache, function):
     with pytest.raises(UnstableKey, match="carries state"):
         cache.cached(ttl=60)(function)
     assert await cache.cached(ttl=60, key="price:{id}")(function)(7) == 7
+
+
+async def test_a_template_is_shared_by_the_closures_of_concurrent_requests(cache, load):
+    async def handle(session):
+        @cache.cached(ttl=60, key="product:{id}")
+        async def product(id):
+            return [session.tenant, load()]
+
+        return await product(7)
+
+    sessions = [Session() for _ in range(20)]
+    assert await asyncio.gather(*map(handle, sessions)) == [["acme", 1]] * 20
