@@ -1,5 +1,6 @@
 """Promise 4: different calls never share a key, and the same call has one key."""
 
+import asyncio
 import contextvars
 import functools
 import gc
@@ -100,8 +101,8 @@ async def test_an_object_is_refused_until_it_is_keyed_or_ignored(cache, load):
     assert await ignoring(Session(), 7) == await ignoring(Session(), 7) == 1
     await ignoring.invalidate(id=7)
     assert await ignoring(Session(), 7) == 2
-    with pytest.raises(TypeError, match="pass id=... by name"):  # noqa: RUF043
-        await ignoring.invalidate(7)
+    await ignoring.invalidate(7)
+    assert await ignoring(Session(), 7) == 3
 
     keyed = cache.cached(ttl=60, key="{session.tenant}:{id}")(f)
     assert keyed.key(Session(), 7) == "acme:7"
@@ -197,7 +198,7 @@ async def test_a_closure_made_for_another_request_is_refused(cache, make):
         await handle(make())
 
 
-async def test_a_closure_over_a_later_assignment_is_refused_the_second_time(cache):
+async def test_a_closure_over_a_later_assignment_has_entries_of_its_own(cache):
     def make(name):
         @cache.cached(ttl=60)
         async def f():
@@ -207,8 +208,7 @@ async def test_a_closure_over_a_later_assignment_is_refused_the_second_time(cach
         return f
 
     assert await make("order")() == "orders"
-    with pytest.raises(UnstableKey, match="cannot tell them apart"):
-        make("user")
+    assert await make("user")() == "users"
 
 
 async def test_a_recursive_closure_can_be_made_again(cache):
@@ -283,3 +283,15 @@ async def test_a_callable_with_state_needs_a_template(cache, function):
     with pytest.raises(UnstableKey, match="carries state"):
         cache.cached(ttl=60)(function)
     assert await cache.cached(ttl=60, key="price:{id}")(function)(7) == 7
+
+
+async def test_a_template_is_shared_by_the_closures_of_concurrent_requests(cache, load):
+    async def handle(session):
+        @cache.cached(ttl=60, key="product:{id}")
+        async def product(id):
+            return [session.tenant, load()]
+
+        return await product(7)
+
+    sessions = [Session() for _ in range(20)]
+    assert await asyncio.gather(*map(handle, sessions)) == [["acme", 1]] * 20
