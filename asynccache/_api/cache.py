@@ -21,6 +21,7 @@ from typing_extensions import TypeForm
 from asynccache._api import options
 from asynccache._api.claims import Claims
 from asynccache._api.decorate import Recipe
+from asynccache._api.hints import with_hints
 from asynccache._api.lifetime import Lifetime
 from asynccache._api.options import CacheOptions, Ttl, Url
 from asynccache._api.signatures import BatchDecorator, Decorator, Shares
@@ -142,6 +143,7 @@ class Cache:
 
     # Loading
 
+    @with_hints
     def cached(
         self,
         ttl: Ttl,
@@ -201,6 +203,7 @@ class Cache:
         )
         return functools.partial(recipe.decorate, self, self._observers, self._claims)
 
+    @with_hints
     def cached_many(
         self,
         ttl: Ttl,

@@ -26,7 +26,8 @@ def check_coroutine_function(function: Any) -> None:
     if inspect.isasyncgenfunction(inner) or inspect.isgeneratorfunction(inner):
         raise TypeError(
             f"{name} is a generator, whose items cannot be cached. "
-            "Cache an `async def` function that returns them in a list."
+            "Cache an `async def` function that returns them in a list, as in "
+            f"return [item async for item in {name.rpartition('.')[2]}(...)]"
         )
     raise TypeError(
         f"{name} is not an `async def` function. Make it one; to cache blocking code, "

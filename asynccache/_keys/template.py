@@ -132,9 +132,12 @@ def _parse(source: str) -> tuple[str, list[Field]]:
         if path is None:
             continue
         if spec or conversion or not all(part.isidentifier() for part in path.split(".")):
+            fix = 'For what is not an argument, write {tenant} and vary={"tenant": tenant_var.get}.'
+            if (name := path.partition("[")[0]).partition(".")[0].isidentifier():
+                fix = f"Write {{{name}}}, and pass the argument in the form that is to be keyed."
             raise ValueError(
                 f"In the template {source!r}, a field must be a parameter or its attribute, as in "
-                "{id} or {user.id}, with no index, format or conversion."
+                f"{{id}} or {{user.id}}, with no index, format or conversion. {fix}"
             )
         paths.append(path)
         literals.append("")
