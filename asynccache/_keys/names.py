@@ -119,7 +119,7 @@ class Tags:
             self.watched = (*self.names, *keys, *[ANY_CHANGE][: b"\nw:" in self.label])
 
     def covers(self, other: "Tags") -> bool:
-        return self.label == other.label or set(self.names).issuperset(other.names)
+        return self.label == other.label or all(map(self.wanted.__contains__, other.names))
 
     def durable(self) -> "Tags":
         return Tags((*self.names, DURABLE))

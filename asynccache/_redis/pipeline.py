@@ -71,9 +71,11 @@ class Pipeline:
         read.readers.append(future)
         keys = read.keys
         if others is not read.last:  # Callers of one function mostly have the same tags.
-            batch.room += len(keys)
+            before = len(keys)
             keys |= others
-            batch.room -= len(keys)
+            added = len(keys) - before
+            # An entry's many tags are quick to read, and must not leave a batch with few callers.
+            batch.room -= added if added < 4 or key in others else added // 4
             read.last = others
         if key not in keys:
             keys[key] = None
