@@ -1,7 +1,7 @@
 """How far the log has been invalidated, kept as an entry of the cache that it describes.
 
-Whatever loses the entry (a restart of Redis, `clear()`, eviction) is answered by clearing the
-namespace, which is always safe. A running worker remembers its checkpoint, and puts it back.
+Whatever loses the entry (a restart of Redis, `clear()`, eviction) is answered as a lost position,
+which is always safe. A running worker remembers its checkpoint, and puts it back.
 """
 
 import asyncio
@@ -20,7 +20,9 @@ _KEPT = timedelta(days=30)
 class Checkpoint:
     position: Position
     shapes: dict[str, str]
-    """See `Inspection.shapes`."""
+    """See `Table.shape`."""
+    tracked_shapes: dict[str, str]
+    """Empty if the worker was of 0.1.0, which did not invalidate tracked entries."""
     complete_at: float
     """The wall-clock time before which every commit has been invalidated."""
     saved_at: float
@@ -50,9 +52,12 @@ class Checkpoints:
                 "complete_at": float(complete_at),
                 "saved_at": float(saved_at),
                 "problems": list(problems),
+                **optional,
             } if version == FORMAT and offset.isdecimal():
                 position = Position(name, int(offset))
-                return Checkpoint(position, shapes, complete_at, saved_at, problems)
+                tracked = optional.get("tracked_shapes")
+                tracked = tracked if isinstance(tracked, dict) else {}
+                return Checkpoint(position, shapes, tracked, complete_at, saved_at, problems)
         return None
 
     async def save(self, checkpoint: Checkpoint) -> None:

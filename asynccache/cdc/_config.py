@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from string import Formatter
 from typing import Any, Literal, NoReturn, TypeVar
@@ -27,6 +27,7 @@ _KINDS: dict[str, Kind] = {
     "postgresql": "postgres",
 }
 _ADDRESS = ("url", "url_env", "password_env")
+_LIST = 'tables = ["products", "orders"]'
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ class Config:
     name: str
     database: Database
     rules: tuple[Rule, ...]
+    patterns: tuple[Rule, ...]
+    """Rules with a `*` in the table's name."""
+    excluded: tuple[str, ...]
     _cache: Mapping[str, Any] | None = field(repr=False)
 
     @property
@@ -71,13 +75,30 @@ def load_config(path: str | os.PathLike[str]) -> Config:
     name = top.required("name", 'name = "shop", above the first [section]')
     if not re.fullmatch("[a-z0-9_]{1,40}", name):
         top.fail("name", 'must be at most 40 of a-z, 0-9 and _, as in name = "shop".')
-    database = _database(top.section("database", "[database]"))
-    tables = top.section("tables", "[tables.products]")
-    rules = tuple(_rules(tables, database.kind))
-    if not rules:
-        top.fail("tables", "is empty. Add a section such as [tables.products].")
+    section = top.section("database", "[database]")
+    database = _database(section)
+    plain = _plain_rule(section, database.kind)
+    if isinstance(top.values.get("tables"), list | str):
+        top.fail("tables", f"must be sections. A list goes under [database]: {_LIST}.")
+    rules = {}
+    if "tables" in top.values:
+        tables = top.section("tables", "[tables.products]")
+        rules = {rule.table: rule for rule in _rules(tables, database.kind, plain)}
+    patterns = []
+    for table in section.table_names("tables"):
+        if "*" in table:
+            patterns.append(replace(plain, table=table))
+        else:
+            rules.setdefault(table, replace(plain, table=table))
+    if not rules and not patterns:
+        top.fail("tables", f"none is given. Add {_LIST} to [database], or [tables.products].")
+    excluded = section.table_names("exclude")
+    if excluded and not patterns:
+        section.fail("exclude", 'applies only to patterns, as in tables = ["*"]. Remove it.')
+    for table in rules.keys() & excluded:
+        section.fail("exclude", f"has {table}, which is also listed by name. Remove one.")
     cache = _cache(top.section("cache", "[cache]")) if "cache" in top.values else None
-    return Config(path, name, database, rules, cache)
+    return Config(path, name, database, tuple(rules.values()), tuple(patterns), excluded, cache)
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -114,6 +135,8 @@ class _Section:
         for key in self.values:
             if key == "name" and key not in known:
                 self.fail(key, "belongs at the top of the file, above the first [section].")
+            if key in ("tables", "exclude") and key not in known:
+                self.fail(key, "belongs in the [database] section. Move it there.")
             if key not in known:
                 hint = suggestion(key, known)
                 self.fail(key, f"is not a setting.{hint} Here they are: {', '.join(known)}.")
@@ -138,9 +161,23 @@ class _Section:
     def required(self, key: str, example: str) -> str:
         return self.text(key) or self.fail(key, f"is missing. Add it, as in {example}.")
 
-    def flag(self, key: str) -> bool:
-        value = self.values.get(key, False)
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.values.get(key, default)
         return value if isinstance(value, bool) else self.fail(key, "must be true or false.")
+
+    def texts(self, key: str, example: str) -> tuple[str, ...]:
+        if not isinstance(values := self.values.get(key, []), list):
+            self.fail(key, f"must be a list in brackets, as in {key} = [{example}].")
+        return tuple(self.tidy(key, value) for value in values)
+
+    def table_names(self, key: str) -> tuple[str, ...]:
+        names = self.texts(key, example := '"products", "sales.*"')
+        for name in names:
+            if "," in name:
+                self.fail(key, f"each name needs its own quotes, as in {key} = [{example}].")
+            if "*" in name.rpartition(".")[0]:
+                self.fail(key, f'{name}: a schema cannot have a *. List each, as in "sales.*".')
+        return names
 
     def from_environment(self, key: str) -> str | None:
         if (variable := self.text(key)) is None:
@@ -165,7 +202,7 @@ class _Section:
 
 
 def _database(section: _Section) -> Database:
-    section.allow(*_ADDRESS)
+    section.allow(*_ADDRESS, "tables", "exclude", "trust_primary_key")
     key, url = section.url("postgresql://user@host/database")
     scheme, _, rest = url.partition("://")
     scheme = scheme.partition("+")[0].lower()  # SQLAlchemy's URLs also name a driver.
@@ -206,39 +243,58 @@ def _cache(section: _Section) -> dict[str, Any]:
     return options | address
 
 
-def _rules(tables: _Section, kind: Kind) -> Iterator[Rule]:
+def _plain_rule(database: _Section, kind: Kind) -> Rule:
+    """The rule of a table with no settings of its own."""
+    if kind == "mysql" and "trust_primary_key" in database.values:
+        database.fail("trust_primary_key", "is only for PostgreSQL. Remove it.")
+    return Rule("", follow_cascades=True, trust_primary_key=database.flag("trust_primary_key"))
+
+
+def _rules(tables: _Section, kind: Kind, plain: Rule) -> Iterator[Rule]:
     for name in tables.values:
+        if isinstance(tables.values[name], list) and not any(
+            isinstance(item, dict) for item in tables.values[name]
+        ):
+            tables.fail(name, f"must be a section. A list goes under [database]: {_LIST}.")
         section = tables.section(name, "[tables.products]")
         # TOML reads [tables.sales.orders] as a section within a section.
         if section.values and all(isinstance(inner, dict) for inner in section.values.values()):
             for inner in section.values:
                 if f"{name}.{inner}" in tables.values:
                     section.fail(inner, "is given twice. Merge the two sections.")
-                yield _rule(f"{name}.{inner}", section.section(inner, ""), kind)
+                yield _rule(f"{name}.{inner}", section.section(inner, ""), kind, plain)
         else:
-            yield _rule(name, section, kind)
+            yield _rule(name, section, kind, plain)
 
 
-def _rule(table: str, section: _Section, kind: Kind) -> Rule:
+def _rule(table: str, section: _Section, kind: Kind, plain: Rule) -> Rule:
     flag = "follow_cascades" if kind == "mysql" else "trust_primary_key"
     section.allow("keys", "tags", "table_tag", flag)
     keys, tags = _templates(section, "keys", KeyTemplate), _templates(section, "tags", TagTemplate)
-    if not keys and not tags:
-        section.fail("keys", 'is missing. Add keys or tags, as in keys = ["product:{id}"].')
+    if "*" in table:
+        raise ConfigError(
+            f"{section.where('').removesuffix('.')}: a section is for one table. "
+            f'A pattern goes under [database]: tables = ["{table}"].'
+        )
     table_tag = section.text("table_tag")
+    if table_tag and not (keys or tags):
+        section.fail(
+            "table_tag",
+            f'does nothing for single rows. Add keys, or use tags = ["{table_tag}"] instead.',
+        )
     if table_tag and "{" in table_tag:
         section.fail("table_tag", "stands for every row, so it can have no {field}. Use tags.")
-    return Rule(table, keys, tags, table_tag, **{flag: section.flag(flag)})
+    # A cascade invalidates the whole table, which with templates may clear the namespace.
+    follow_cascades = section.flag("follow_cascades", default=not (keys or tags))
+    trust_primary_key = section.flag("trust_primary_key", default=plain.trust_primary_key)
+    return Rule(table, keys, tags, table_tag, follow_cascades, trust_primary_key)
 
 
 def _templates(section: _Section, key: str, kind: type[T]) -> tuple[T, ...]:
-    sources = section.values.get(key, [])
-    if not isinstance(sources, list):
-        section.fail(key, f'must be a list in brackets, as in {key} = ["product:{{id}}"].')
     templates = []
-    for source in sources:
+    for source in section.texts(key, '"product:{id}"'):
         try:
-            templates.append(kind(section.tidy(key, source)))
+            templates.append(kind(source))
         except ValueError as error:
             section.fail(key, str(error))
         for _, path, _, _ in Formatter().parse(source):

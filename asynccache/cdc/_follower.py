@@ -2,17 +2,18 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from contextlib import suppress
 from time import monotonic
 
 from asynccache import Cache, CacheError, CacheUnavailable
 from asynccache.cdc._checkpoint import Checkpoint, Checkpoints
-from asynccache.cdc._config import Config
 from asynccache.cdc._errors import log
 from asynccache.cdc._progress import Progress
-from asynccache.cdc._rules import Changes
+from asynccache.cdc._rules import Changes, Rule
 from asynccache.cdc._session import Session
-from asynccache.cdc._source import Inspection, Position
+from asynccache.cdc._source import Inspection, Position, Table
+from asynccache.cdc._tracking import rows_changed, tables_changed
 
 SAVE_EVERY = 1.0
 INSPECT_EVERY = 5.0
@@ -25,19 +26,19 @@ class Follower:
     def __init__(
         self,
         cache: Cache,
-        config: Config,
         session: Session,
         checkpoints: Checkpoints,
         progress: Progress,
     ) -> None:
         self._cache = cache
-        self._rules = {rule.table: rule for rule in config.rules}
         self._session = session
         self._source = session.source
         self._checkpoints = checkpoints
         self._progress = progress
         self._position: Position | None = None
+        self._tables: dict[str, Table] = {}
         self._shapes: dict[str, str] = {}
+        self._tracked_shapes: dict[str, str] = {}
         self._reached = -1
         self._inspected_at = self._reported_at = monotonic()
         self._save_at = 0.0
@@ -46,20 +47,28 @@ class Follower:
         inspection = await self._session.call(self._source.prepare)
         await self._session.call(self._source.start, checkpoint.position)
         self._position, self._shapes = checkpoint.position, checkpoint.shapes
+        self._tracked_shapes = checkpoint.tracked_shapes
         self._progress.complete_at = checkpoint.complete_at
         await self._apply(inspection)
 
     async def begin(self, reason: str) -> None:
-        """Take a new position first and clear afterwards, so that no commit falls between."""
+        """Take a new position first and invalidate afterwards, so that no commit falls between."""
         await self._session.call(self._source.prepare)
         await self._session.call(self._source.start, None, patience=None)
         inspection = await self._session.call(self._source.prepare)
-        now = time.time()
-        await self._clear(f"the position in the log is unknown: {reason}")
-        self._shapes, self._progress.complete_at = inspection.shapes, now
+        now, reason = time.time(), f"the position in the log is unknown: {reason}"
+        self._tables = tables = inspection.tables
+        if any(table.rule.has_templates for table in tables.values()):
+            await self._clear(reason)
+        else:
+            await self._deliver(Changes(tables=dict.fromkeys(tables, reason)))
+        self._shapes = {name: table.shape for name, table in tables.items()}
+        self._tracked_shapes = {name: table.tracked_shape for name, table in tables.items()}
+        self._progress.complete_at = now
         await self._apply(inspection)
 
     async def follow(self) -> None:
+        log.info("Following %s", ", ".join(self._tables))
         try:
             while True:
                 batch = await self._session.call(self._source.read)
@@ -96,6 +105,7 @@ class Follower:
                 Checkpoint(
                     self._position,
                     self._shapes,
+                    self._tracked_shapes,
                     progress.complete_at,
                     time.time(),
                     progress.problems,
@@ -108,30 +118,43 @@ class Follower:
         A problem that a migration brings does not stop a running worker, since that would leave
         every table stale. Instead its tables are invalidated at each inspection.
         """
-        changes, shapes = Changes(), inspection.shapes.copy()
+        changes, tables = Changes(), inspection.tables
+        shapes = {name: table.shape for name, table in tables.items()}
+        tracked_shapes = {name: table.tracked_shape for name, table in tables.items()}
+        problems = list(dict.fromkeys(map(str, inspection.problems)))
+        for text in problems:
+            if text not in self._progress.problems:
+                log.error("The database needs a fix: %s", text)
         for problem in inspection.problems:
-            if str(problem) not in self._progress.problems:
-                log.error("The database needs a fix: %s", problem)
             if not problem.hides_changes:
                 continue
-            for table in [problem.table] if problem.table else self._rules:
-                changes.tables[table] = problem.cause
-                shapes[table] = "unsound"  # So it is invalidated once more after the fix.
-        for table in self._rules:
-            if shapes[table] != self._shapes.get(table):
-                changes.tables.setdefault(table, "its definition or its rule has changed")
-        self._progress.problems = [str(problem) for problem in inspection.problems]
+            for name in [problem.table] if problem.table else tables:
+                changes.tables[name] = problem.cause
+                shapes[name] = "unsound"  # So it is invalidated once more after the fix.
+        for name in tables:
+            if shapes[name] != self._shapes.get(name):
+                changes.tables.setdefault(name, "its definition or its rule has changed")
+        self._progress.problems = problems
+        earlier, self._tables = self._tables, tables
+        for name, _ in tracked_shapes.items() ^ self._tracked_shapes.items():
+            changes.tags |= tables_changed(_find(earlier, name).names | _find(tables, name).names)
         await self._deliver(changes)
-        self._shapes = shapes
+        self._shapes, self._tracked_shapes = shapes, tracked_shapes
 
     async def _deliver(self, changes: Changes) -> None:
-        for table, reason in changes.tables.items():
-            if not self._rules[table].add_table(changes):
-                await self._clear(f"{table} has no table_tag, and any row may be stale: {reason}")
+        by_reason = defaultdict(list)
+        for name, reason in changes.tables.items():
+            table = _find(self._tables, name)
+            if not table.rule.add_table(changes):
+                await self._clear(f"{name} has no table_tag, and any row may be stale: {reason}")
                 break
-            log.warning("Invalidating all of %s: %s", table, reason)
-            self._progress.table_invalidations += 1
+            changes.tags |= tables_changed(table.names)
+            by_reason[reason].append(name)
         else:
+            for reason, names in by_reason.items():
+                log.warning("Invalidating all of %s: %s", ", ".join(names), reason)
+                self._progress.table_invalidations += len(names)
+            changes.tags |= rows_changed(changes.written)
             await self._insist(changes)
         self._progress.rows += changes.rows
 
@@ -155,3 +178,8 @@ class Follower:
         if changes.keys and not await self._cache.invalidate(*changes.keys):
             return False
         return not changes.tags or await self._cache.invalidate_tags(*changes.tags)
+
+
+def _find(tables: dict[str, Table], name: str) -> Table:
+    """A table that a pattern matched may have been dropped since."""
+    return tables.get(name) or Table(Rule(name))

@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any
 
 from asynccache import KeyTemplate, TagTemplate, UnstableKey
+from asynccache.cdc._tracking import Written
 
 Row = Mapping[str, Sequence[Any]]
 """For each column, every value that an application might call it by. See `_spellings`."""
@@ -19,21 +20,24 @@ class Changes:
     tags: set[str | KeyTemplate] = field(default_factory=set)
     tables: dict[str, str] = field(default_factory=dict)
     """The tables in which any row may have changed, each with the reason."""
+    written: set[Written] = field(default_factory=set)
+    """The rows, for tracked entries. Their tags are worked out once for each batch."""
     rows: int = 0
 
     def __len__(self) -> int:
-        return len(self.keys) + len(self.tags) + len(self.tables)
+        return len(self.keys) + len(self.tags) + len(self.tables) + len(self.written)
 
     def absorb(self, other: "Changes") -> None:
         self.keys |= other.keys
         self.tags |= other.tags
         self.tables |= other.tables
+        self.written |= other.written
         self.rows += other.rows
 
 
 @dataclass(frozen=True)
 class Rule:
-    """One `[tables.NAME]` section."""
+    """One `[tables.NAME]` section, or one name in `database.tables`."""
 
     table: str
     keys: tuple[KeyTemplate, ...] = ()
@@ -41,6 +45,10 @@ class Rule:
     table_tag: str | None = None
     follow_cascades: bool = False
     trust_primary_key: bool = False
+
+    @property
+    def has_templates(self) -> bool:
+        return bool(self.keys or self.tags)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -70,7 +78,7 @@ class Rule:
                         changes.tables[self.table] = f"{template.source!r} rendered as nothing"
 
     def add_table(self, changes: Changes) -> bool:
-        """Add names that cover every row. False if there are none, so only `clear()` does."""
+        """Add names that cover the templates for every row. False if only `clear()` does."""
         if self.table_tag:
             # The templates alone would miss what `set` and `get_or_load` stored under such keys.
             changes.tags.update([self.table_tag, *self.keys])

@@ -6,7 +6,7 @@ import os
 import socket
 import textwrap
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -49,10 +49,51 @@ class Problem(NamedTuple):
 
 
 @dataclass
+class Table:
+    """What a check found out about the table of one rule."""
+
+    rule: Rule
+    shape: str = "missing"
+    """A digest that changes when the templates' rows may have changed with no trace in the log.
+
+    Checkpoints hold it, so a release that computed it otherwise would clear the namespace.
+    """
+    tracked_shape: str = "missing"
+    """The same for tracked entries, to which every column matters."""
+    relatives: set[str] = field(default_factory=set)
+    """The bare names of its partitions, heirs and ancestors."""
+    notes: list[str] = field(default_factory=list)
+    """Sentences for `--check`."""
+
+    @property
+    def names(self) -> set[str]:
+        """Every bare name by which a query can read its rows."""
+        return {self.rule.locate("")[1], *self.relatives}
+
+    def explain(self) -> list[str]:
+        rule = self.rule
+        templates = [f"key {key.source}" for key in rule.keys]
+        templates += [f"tag {tag.source}" for tag in rule.tags]
+        lines = [", ".join(templates) or "no templates", *self.notes]
+        if not rule.add_table(Changes()):
+            lines.append("With no table_tag, invalidating the whole table clears the namespace.")
+        return lines
+
+
+@dataclass
 class Inspection:
     problems: list[Problem] = field(default_factory=list)
-    shapes: dict[str, str] = field(default_factory=dict)
-    """For each rule, a digest that changes when rows may have changed with no trace in the log."""
+    tables: dict[str, Table] = field(default_factory=dict)
+
+    def check(
+        self, rules: Iterable[Rule | Problem], check: Callable[[Table], Iterable[Problem]]
+    ) -> None:
+        for rule in rules:
+            if isinstance(rule, Problem):
+                self.problems.append(rule)
+            else:
+                self.tables[rule.table] = table = Table(rule)
+                self.problems += check(table)
 
 
 class Source(Protocol):

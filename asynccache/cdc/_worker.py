@@ -61,11 +61,16 @@ class Worker:
             tuple(progress.problems),
         )
 
-    async def check(self) -> None:
-        """Raise `NotReady`, with each fix, if `run` would refuse to start. It changes nothing."""
+    async def check(self) -> dict[str, list[str]]:
+        """Say what `run` would do for each table, or raise `NotReady` with each fix.
+
+        It changes nothing.
+        """
         async with Session(self._config) as session:
-            self._refuse((await session.call(session.source.inspect)).problems)
+            inspection = await session.call(session.source.inspect)
+        self._refuse(inspection.problems)
         await self._checkpoints.probe()
+        return {name: table.explain() for name, table in inspection.tables.items()}
 
     async def caught_up(self) -> None:
         """Wait until this worker leads, and has invalidated all that was committed before now."""
@@ -125,9 +130,7 @@ class Worker:
             await self._checkpoints.probe()  # A worker that cannot invalidate must not lead.
             self._checked = True
             await self._wait_to_lead(session)
-            follower = Follower(
-                self._cache, self._config, session, self._checkpoints, self._progress
-            )
+            follower = Follower(self._cache, session, self._checkpoints, self._progress)
             checkpoint = await self._checkpoints.stored() or self._checkpoints.own
             if checkpoint and not self._lost:
                 await follower.resume(checkpoint)
@@ -135,7 +138,6 @@ class Worker:
                 await follower.begin(self._lost or "there is no checkpoint")
                 self._lost = None
             self._enter("following")
-            log.info("Following %s", ", ".join(rule.table for rule in self._config.rules))
             await follower.follow()
 
     async def _check(self, session: Session) -> None:

@@ -27,7 +27,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("config", metavar="CONFIG.toml", help="the servers, tables and templates")
     actions = parser.add_mutually_exclusive_group()
     for flag, action, meaning in [
-        ("--check", _check, "check the config and the servers, and change nothing"),
+        ("--check", _check, "check the servers and explain each table; it changes nothing"),
         ("--status", _status, "print the lag; fails unless a worker is following soundly"),
         ("--remove", _remove, "remove a stopped worker's slot, publication and checkpoint"),
     ]:
@@ -67,12 +67,10 @@ async def _follow(cache: Cache, config: Config) -> int:
 
 
 async def _check(cache: Cache, config: Config) -> int:
-    await Worker(cache, config).check()
+    tables = await Worker(cache, config).check()
     print(f"{config.path}: ready to follow")
-    for rule in config.rules:
-        names = [f"key {key.source}" for key in rule.keys]
-        names += [f"tag {tag.source}" for tag in rule.tags]
-        print(f"  {rule.table}: {', '.join(names)}")
+    for table, lines in tables.items():
+        print(f"  {table}: " + "\n    ".join(lines))
     return 0
 
 

@@ -14,6 +14,7 @@ EXAMPLE = (Path(__file__).parents[2] / "examples" / "cdc.toml").read_text()
 URL = 'url = "postgresql://cdc@localhost:5432/shop"'
 KEYS = 'keys = ["product:{id}"]'
 SECRET = "s3cr3t"
+NO_TABLES = f'name = "shop"\n[database]\n{URL}\n'
 
 
 @pytest.fixture
@@ -55,6 +56,40 @@ def test_the_example(write, content):
 def test_a_table_in_another_schema(write, header):
     config = load_config(write(EXAMPLE.replace("tables.prices", header)))
     assert config.rules[1].locate("shop") == ("sales", "prices")
+
+
+def test_tables_without_templates(write):
+    text = """
+    tables = ["tasks", "products", "sales.*"]
+    exclude = ["sales.log"]
+    trust_primary_key = true
+    [tables.products]
+    keys = ["product:{id}"]
+    trust_primary_key = false
+    [tables.users]
+    [tables.hr.people]
+    """
+    config = load_config(write(NO_TABLES + text))
+    assert [(r.table, r.has_templates, r.trust_primary_key) for r in config.rules] == [
+        ("products", True, False),
+        ("users", False, True),
+        ("hr.people", False, True),
+        ("tasks", False, True),
+    ]
+    assert ([rule.table for rule in config.patterns], *config.excluded) == (
+        ["sales.*"],
+        "sales.log",
+    )
+
+
+def test_the_worker_imports_neither_sqlalchemy_nor_sqlglot():
+    script = """
+import sys
+import asynccache.cli, asynccache.cdc._mysql.source, asynccache.cdc._postgres.source
+assert "asynccache._sql.tags" in sys.modules
+assert not {"sqlalchemy", "sqlglot"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 async def test_the_cache_takes_the_same_urls_and_durations(write, url):
@@ -111,7 +146,23 @@ def test_an_applications_url_from_the_environment(write, monkeypatch):
         (KEYS, 'keys = ["p:{product.id}"]', "tables.products.keys", "the column's name"),
         (KEYS, f"{KEYS}\nfollow_cascades = true", "tables.products.follow_cascades", "they are"),
         ('table_tag = "products"', 'table_tag = "{id}"', "tables.products.table_tag", "Use tags"),
-        ("[tables.prices]", "[tables.empty]\n[tables.prices]", "tables.empty.keys", "Add keys"),
+        (KEYS, f'{KEYS}\n[tables.a]\ntable_tag = "a"\n[tables.b]', "tables.a.table_tag", "tags ="),
+        ("[tables.prices]", '[tables."*"]', "tables.*", '[database]: tables = ["*"]'),
+        ("[tables.prices]", '[tables]\nnames = ["a"]\n[tables.b]', "tables.names", "[database]"),
+        (KEYS, f'{KEYS}\ntables = ["a"]', "tables.products.tables", "the [database] section"),
+        ("[cache]", '[cache]\ntables = ["a"]', "cache.tables", "the [database] section"),
+        (URL, f'{URL}\ntables = "*"', "database.tables", "a list in brackets"),
+        (URL, f'{URL}\ntables = ["a, b"]', "database.tables", "its own quotes"),
+        (URL, f'{URL}\ntables = ["a", ""]', "database.tables", "not empty"),
+        (URL, f'{URL}\ntables = ["*.a"]', "database.tables", "List each"),
+        (URL, f'{URL}\nexclude = ["a"]', "database.exclude", "only to patterns"),
+        (URL, f'{URL}\ntables = ["*"]\nexclude = ["prices"]', "database.exclude", "Remove one"),
+        (
+            URL,
+            'url = "mysql://a@b/c"\ntrust_primary_key = true',
+            "database.trust_primary_key",
+            "only for PostgreSQL",
+        ),
         ("[tables.prices]", "[[tables.prices]]", "tables.prices", "single brackets"),
     ],
 )
@@ -132,8 +183,10 @@ def test_a_mistake_names_the_file_the_key_and_the_fix(write, capsys, old, new, k
         (EXAMPLE.replace('"shop"', "\u201cshop\u201d"), "at line 5.*straight"),
         (EXAMPLE + "#" * 2**20, "too large"),
         ("", "name: is missing"),
+        (NO_TABLES, r"tables: none is given. Add tables = \["),
+        ('tables = ["a"]\n' + NO_TABLES, r"A list goes under \[database\]"),
     ],
-    ids=["UTF-16", "curly quotes", "huge", "empty"],
+    ids=["UTF-16", "curly quotes", "huge", "empty", "no tables", "a list at the top"],
 )
 def test_a_file_that_is_not_a_config(write, content, expected):
     with pytest.raises(ConfigError, match=expected):

@@ -13,19 +13,27 @@ from asynccache.cdc import _spellings as spellings
 from asynccache.cdc._config import Config
 from asynccache.cdc._mysql.connection import DENIED, code
 from asynccache.cdc._mysql.statements import Name
+from asynccache.cdc._patterns import expand
 from asynccache.cdc._rules import Rule
 from asynccache.cdc._source import (
     Inspection,
     Problem,
+    Table,
     digest,
     missing_column,
     suggestion,
     unusable_column,
 )
+from asynccache.cdc._tracking import Layout, explain, is_key
 
 Query = Callable[..., list[Any]]
 
-_NO_SUCH_TABLE = (1049, 1146)
+_NO_SUCH_TABLE = (1049, 1146, 1102, 1103)
+"""The last two say that nothing can be so named."""
+_TABLES = """
+SELECT table_name FROM information_schema.tables
+WHERE table_schema = %s AND table_type IN ('BASE TABLE', 'SYSTEM VERSIONED') ORDER BY 1
+"""
 _REQUIRED = {
     "binlog_format": "ROW",
     "binlog_row_image": "FULL",
@@ -45,9 +53,14 @@ _AS_READ = {
 }
 _READABLE = re.compile("utf8|latin1|ascii|binary|$")
 """The library misreads some others, such as UTF-16, without an error."""
+_PLAIN_COLLATION = re.compile(
+    r"(utf8(mb[34])?|latin1|ascii)_(bin|nopad_bin|general_|unicode_|0900_|uca1400_(nopad_)?a[is]_)"
+    r"|latin1_swedish_|binary|$"
+)
+"""Some languages' collations find different ASCII letters equal, as Latin's does I and J."""
 _QUOTED = "`(?:[^`]|``)+`"
 _FOREIGN_KEY = re.compile(
-    rf"^ *(?P<plain>CONSTRAINT (?P<name>{_QUOTED}) FOREIGN KEY \((?:{_QUOTED}|[, ])+\) "
+    rf"^ *(?P<plain>CONSTRAINT (?P<name>{_QUOTED}) FOREIGN KEY \((?P<own>(?:{_QUOTED}|[, ])+)\) "
     rf"REFERENCES (?P<parent>(?:{_QUOTED}\.)?{_QUOTED}) \((?P<columns>(?:{_QUOTED}|[, ])+)\))"
     r"(?P<actions>.*)$",
     re.MULTILINE,
@@ -61,9 +74,9 @@ class Column(NamedTuple):
 
 
 class Cascade(NamedTuple):
-    """Changes in a parent table that InnoDB passes on to `table` without logging them."""
+    """Changes in a parent table that InnoDB passes on to the rule's without logging them."""
 
-    table: str
+    rule: Rule
     on_delete: bool
     on_update_of: tuple[str, ...]
 
@@ -74,10 +87,12 @@ class Watch:
 
     rules: list[tuple[Rule, Mapping[str, spellings.Spell]]] = field(default_factory=list)
     cascades: list[Cascade] = field(default_factory=list)
+    layout: Layout | None = None
+    """None for a table that is watched only for its cascades."""
 
     @property
     def tables(self) -> list[str]:
-        return [rule.table for rule, _ in self.rules] + [c.table for c in self.cascades]
+        return [rule.table for rule, _ in self.rules] + [c.rule.table for c in self.cascades]
 
 
 def log_status(query: Query, mariadb: bool, version: tuple[int, ...]) -> Any:
@@ -101,11 +116,10 @@ class SchemaCheck:
         self.folds_case = found["lower_case_table_names"] != "0"
         user, _, host = query("SELECT CURRENT_USER()")[0][0].rpartition("@")
         self._account = f"{_quote(user)}@{_quote(host)}"
-        problems = self.inspection.problems
-        for rule in config.rules:
-            self.inspection.shapes[rule.table] = "missing"
-            problems += self._check_table(rule)
-        problems[:0] = self._check_server()
+        self._definitions: dict[Name, str] = {}
+        self.inspection.check(expand(config, self._tables_in), self._check_table)
+        self.inspection.problems[:0] = self._check_server()
+        self.watched_names = {name.lower() for _, name in self.watches}
 
     def _check_server(self) -> Iterator[Problem]:
         variables = self._variables
@@ -162,11 +176,30 @@ class SchemaCheck:
             hides_changes=False,
         )
 
-    def _check_table(self, rule: Rule) -> Iterator[Problem]:
+    def _tables_in(self, schema: str) -> Iterator[tuple[str, str] | Problem]:
+        schema = schema or self._schema
+        try:
+            # Only an account that can see every table of a schema is told that one is absent.
+            self._query(f"SHOW CREATE TABLE {_qualified((schema, 'asynccache: no such table'))}")
+        except pymysql.MySQLError as error:
+            if code(error) in DENIED:
+                yield Problem(
+                    f"The account {self._account} cannot see every table in {schema}.",
+                    f"GRANT SELECT ON {_quote(schema)}.* TO {self._account};",
+                    hides_changes=False,
+                )
+            elif code(error) not in _NO_SUCH_TABLE:
+                raise
+        prefix = "" if schema == self._schema else f"{schema}."
+        for (name,) in self._query(_TABLES, schema):
+            yield prefix + name, f"{schema}.{name}"
+
+    def _check_table(self, table: Table) -> Iterator[Problem]:
+        rule = table.rule
         name = self._fold(rule.locate(self._schema))
         definition = self._definition(rule, name)
         if isinstance(definition, Problem):
-            self.watches[name].cascades.append(Cascade(rule.table, True, ()))
+            self.watches[name].cascades.append(Cascade(rule, True, ()))
             yield definition
             return
         described = self._query(f"SHOW FULL COLUMNS FROM {_qualified(name)}")
@@ -188,33 +221,50 @@ class SchemaCheck:
             else:
                 yield unusable_column(rule, column, columns[column].kind)
         self.watches[name].rules.append((rule, spells))
+        declared = {row[0] for row in described if row[4] == "PRI"}
+        declared.update(*(_unquoted(key["own"]) for key in _FOREIGN_KEY.finditer(definition)))
+        keys = [column for column in columns if is_key(column, column in declared)]
+        readers = {key: reader for key in keys if (reader := _reader(columns[key]))}
+        self.watches[name].layout = layout = Layout(table.names, frozenset(columns), readers)
+        table.notes += explain(layout, keys)
         parents: set[Name] = set()
-        yield from self._check_cascades(rule, name, definition, parents)
-        self.inspection.shapes[rule.table] = digest(
+        yield from self._check_cascades(table, name, definition, parents)
+        table.shape = digest(
             rule.summary, [columns.get(column) for column in sorted(rule.columns)], sorted(parents)
         )
+        cascades = [
+            (parent, cascade.on_delete, cascade.on_update_of)
+            for parent in sorted(parents)
+            for cascade in self.watches[parent].cascades
+            if cascade.rule is rule
+        ]
+        table.tracked_shape = digest(columns, cascades)
 
     def _definition(self, rule: Rule, name: Name) -> str | Problem:
         """Unlike information_schema, this shows foreign keys to an account with only SELECT."""
-        table, correct = _qualified(name), f"Correct the name in [tables.{rule.table}]."
+        table, correct = _qualified(name), "Correct the name in the config."
+        if name in self._definitions:
+            return self._definitions[name]
         try:
             definition: str = self._query(f"SHOW CREATE TABLE {table}")[0][1]
         except pymysql.MySQLError as error:
             if code(error) in DENIED:
                 cause = f"The account {self._account} cannot see a table {table}."
                 return Problem(cause, f"GRANT SELECT ON {table} TO {self._account};", rule.table)
-            if code(error) not in (*_NO_SUCH_TABLE, 1102, 1103):  # Or, no table can be so named.
+            if code(error) not in _NO_SUCH_TABLE:
                 raise
             hint = suggestion(name[1], [known for (known,) in self._query("SHOW TABLES")])
             return Problem(f"There is no table {table}.{hint}", correct, rule.table)
         if not definition.startswith("CREATE TABLE"):
             cause = f"{table} is a view, so it has no changes in the log."
             return Problem(cause, "List the tables that it reads instead.", rule.table)
+        self._definitions[name] = definition
         return definition
 
     def _check_cascades(
-        self, rule: Rule, child: Name, definition: str, seen: set[Name]
+        self, followed: Table, child: Name, definition: str, seen: set[Name]
     ) -> Iterator[Problem]:
+        rule = followed.rule
         for key in _FOREIGN_KEY.finditer(definition):
             events = re.findall(r"ON (DELETE|UPDATE) (?:CASCADE|SET)", key["actions"])
             if not events:
@@ -222,7 +272,12 @@ class SchemaCheck:
             *schema, table = _unquoted(key["parent"])
             parent = self._fold((schema[0] if schema else child[0], table))
             columns = tuple(_unquoted(key["columns"])) if "UPDATE" in events else ()
-            self.watches[parent].cascades.append(Cascade(rule.table, "DELETE" in events, columns))
+            self.watches[parent].cascades.append(Cascade(rule, "DELETE" in events, columns))
+            causes = ["a delete"] * ("DELETE" in events) + [f"a change of {c}" for c in columns]
+            followed.notes.append(
+                f"In {table}, {' or '.join(causes)} invalidates all of {rule.table}: the foreign "
+                f"key {key['name']} leaves no trace in the log."
+            )
             if not rule.follow_cascades:
                 yield Problem(
                     f"The foreign key {key['name']} changes rows of {rule.table} with no trace in "
@@ -239,7 +294,7 @@ class SchemaCheck:
                 if isinstance(above, Problem):
                     yield above
                 else:
-                    yield from self._check_cascades(rule, parent, above, seen)
+                    yield from self._check_cascades(followed, parent, above, seen)
 
     def _fold(self, name: Name) -> Name:
         return (name[0].lower(), name[1].lower()) if self.folds_case else name
@@ -267,6 +322,13 @@ def _spell(kind: str) -> spellings.Spell | None:
         "varbinary": spellings.bytes_or_uuid,
     }
     return others.get(base)
+
+
+def _reader(column: Column) -> spellings.Spell | None:
+    """None unless a query and the log spell the column's values alike."""
+    if "VIRTUAL" in column.extra or column.kind.startswith("date"):
+        return None
+    return _spell(column.kind) if _PLAIN_COLLATION.match(column.collation) else None
 
 
 def _label(value: str) -> tuple[str]:

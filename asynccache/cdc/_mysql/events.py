@@ -17,6 +17,7 @@ from asynccache.cdc._mysql.statements import affected
 from asynccache.cdc._rules import Changes
 from asynccache.cdc._source import Position
 from asynccache.cdc._spellings import NULL, Spell
+from asynccache.cdc._tracking import UNKNOWN, Layout, tables_changed
 
 FILE_BITS = 40
 """An offset is the number of a file, and then this many bits of the place within it."""
@@ -25,6 +26,9 @@ _GTID = (33, 34, 42, 162)
 _ROWLESS = (28, 35, 36, 37, 41)
 """Ignorable, previous GTIDs, Group Replication's two, and the newer heartbeat."""
 _XA = re.compile(r"XA (END|COMMIT|ROLLBACK) (\S+)( ONE PHASE)?", re.IGNORECASE)
+_NULL = NONE_SOURCE.NULL
+_WHOLE = [("values", "none_sources")]
+_UPDATED = [("before_values", "before_none_sources"), ("after_values", "after_none_sources")]
 _MOST_XA_NAMES = 1000
 _MOST_XA_TRANSACTIONS = 1000
 
@@ -50,8 +54,7 @@ class Decoder:
 
     def __contains__(self, table: str) -> bool:
         """The library's filter by table name, which follows the latest check."""
-        table = table.lower()
-        return any(table == name.lower() for _, name in self.schema_check.watches)
+        return table.lower() in self.schema_check.watched_names
 
     def everything(self, reason: str) -> Changes:
         return _whole(self.schema_check.watches.values(), reason)
@@ -91,8 +94,11 @@ class Decoder:
 
     def remember(self, changes: Changes) -> Changes:
         """Keep a small transaction's changes, in case it turns out to be an XA one."""
-        if len(self._transaction) <= _MOST_XA_NAMES:
-            self._transaction.absorb(changes)
+        transaction = self._transaction
+        if len(transaction) <= _MOST_XA_NAMES:
+            transaction.absorb(changes)
+            if len(transaction) > _MOST_XA_NAMES:  # Tracked entries can do without the values.
+                transaction.written = {(layout, ()) for layout, _ in transaction.written}
         self._layouts_in_doubt |= bool(changes.tables)
         return changes
 
@@ -156,7 +162,7 @@ class Decoder:
             return Changes()
         if known is None:
             return self.everything("an XA transaction committed, whose rows are no longer known")
-        return Changes(known.keys, known.tags, known.tables)
+        return Changes(known.keys, known.tags, known.tables, known.written)
 
 
 def _whole(watches: Iterable[Watch], reason: str) -> Changes:
@@ -174,8 +180,19 @@ def _rows(event: Any, watch: Watch) -> Changes:
         if (cascade.on_delete and isinstance(event, row_event.DeleteRowsEvent)) or (
             updated and any(_differs(row, name) for row in rows for name in cascade.on_update_of)
         ):
-            changes.tables[cascade.table] = f"a change in {event.table} may have cascaded to it"
+            if (rule := cascade.rule).has_templates:
+                changes.tables[rule.table] = f"a change in {event.table} may have cascaded to it"
+            else:  # This is routine, and is not worth a warning.
+                changes.tags |= tables_changed([rule.locate("")[1]])
+    if watch.layout and rows:
+        watch.layout = watch.layout.with_columns(rows[0]["after_values" if updated else "values"])
+        try:
+            _add_written(changes, watch.layout, rows, updated)
+        except TypeError:  # A key has just become a column whose values cannot be hashed.
+            changes.written.add((watch.layout, ()))
     for rule, spells in watch.rules:
+        if not rule.has_templates:
+            continue
         try:
             for row in rows:
                 if updated:
@@ -189,6 +206,17 @@ def _rows(event: Any, watch: Watch) -> Changes:
         except (KeyError, ValueError, TypeError, AttributeError):
             changes.tables[rule.table] = "a row lacks a column, or has a value that Python lacks"
     return changes
+
+
+def _add_written(changes: Changes, layout: Layout, rows: Sequence[Any], updated: bool) -> None:
+    for values, why_none in _UPDATED if updated else _WHOLE:
+        for row in rows:
+            cells, nulls = row[values], row[why_none]
+            keys = [
+                cell if (cell := cells.get(key)) is not None or nulls.get(key) == _NULL else UNKNOWN
+                for key in layout.keys
+            ]
+            changes.written.add((layout, tuple(keys)))
 
 
 def _differs(row: Mapping[str, Any], column: str) -> bool:

@@ -48,7 +48,10 @@ class MysqlSource:
             self._config, self._query, self._connections.schema, self._mariadb, self._version
         )
         if self._decoder:
+            added = self._schema_check.watches.keys() - self._decoder.schema_check.watches.keys()
             self._decoder.schema_check = self._schema_check
+            if added:  # Its rows were skipped until now, so it is about to be invalidated.
+                self._wait_until_visible(self.end())
         return self._schema_check.inspection
 
     prepare = inspect

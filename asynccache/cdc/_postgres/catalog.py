@@ -2,24 +2,29 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import date, datetime
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from asynccache.cdc import _spellings as spellings
 from asynccache.cdc._config import Config
+from asynccache.cdc._patterns import expand
 from asynccache.cdc._postgres import queries
 from asynccache.cdc._postgres.pgoutput import Watch
 from asynccache.cdc._rules import Rule
 from asynccache.cdc._source import (
     Inspection,
     Problem,
+    Table,
     digest,
     missing_column,
     suggestion,
     unusable_column,
 )
+from asynccache.cdc._tracking import Layout, explain, is_key
 
 Query = Callable[..., list[Any]]
 
@@ -35,6 +40,8 @@ _SPELLS: dict[str, spellings.Spell] = {
     "date": lambda text: (date.fromisoformat(text),),
     "timestamp": lambda text: spellings.moment(datetime.fromisoformat(text)),
 }
+_COMPARABLE = _SPELLS.keys() - {"bool", "date", "timestamp"}
+"""Of these, a query and the log spell a value alike."""
 
 _WITH_GENERATED = "(publish_generated_columns = stored)"
 
@@ -55,12 +62,19 @@ class SchemaCheck:
         (self._server,) = query(queries.SERVER, name=self._name)
         self.publication = next(iter(query(queries.PUBLICATION, name=self._name)), None)
         self._unpublished: dict[str, bool] = {}
+        self._awaiting_publication: list[str] = []
+        self._untrusted: list[tuple[Rule, str, bool]] = []
         problems = self.inspection.problems
         problems += self._check_server()
-        for rule in config.rules:
-            self.inspection.shapes[rule.table] = "missing"
-            problems += self._check_table(rule)
+        rules = expand(config, lambda schema: query(queries.TABLES, schema=schema))
+        self.inspection.check(rules, self._check_table)
+        problems += self._check_trust()
         problems += self._check_publication()
+
+    def for_unpublished(self, problem: Problem) -> list[Problem]:
+        """A problem with adding tables to the publication leaves those that it has alone."""
+        tables = self._awaiting_publication if self.publication else []
+        return [problem._replace(table=table) for table in tables] or [problem]
 
     def _check_server(self) -> Iterator[Problem]:
         server, restart = self._server, "  -- then restart PostgreSQL"
@@ -108,13 +122,14 @@ class SchemaCheck:
                 hides_changes=False,
             )
 
-    def _check_table(self, rule: Rule) -> Iterator[Problem]:
-        schema, table = rule.locate("")
-        if not (found := self._query(queries.FIND, schema=schema, table=table)):
+    def _check_table(self, table: Table) -> Iterator[Problem]:
+        rule = table.rule
+        schema, name = rule.locate("")
+        if not (found := self._query(queries.FIND, schema=schema, table=name)):
             hint = suggestion(rule.table, [row.name for row in self._query(queries.NAMES)])
             yield Problem(
                 f"There is no table {rule.table}.{hint}",
-                f"Correct the name in [tables.{rule.table}]; it may be schema.table.",
+                "Correct the name in the config; it may be schema.table.",
                 rule.table,
             )
             return
@@ -131,15 +146,27 @@ class SchemaCheck:
         members = self._query(
             queries.MEMBERS, oid=found[0].oid, publication=publication and publication.oid
         )
+        keys = [name for name, column in columns.items() if is_key(name, column.key)]
+        layout = Layout(table.names, frozenset(columns), _readers(keys, columns))
+        table.notes += explain(layout, keys)
         for member in members:
-            self.watches[member.oid].append(Watch(rule, spells))
+            table.relatives.update(member.names)
+            watch = Watch(rule, spells, replace(layout, names=member.names))
+            self.watches[member.oid].append(watch)
             yield from self._check_member(rule, member, set(spells))
-        self.inspection.shapes[rule.table] = digest(
+            absent = [key for key in layout.keys if not member.whole and key not in member.identity]
+            if absent:
+                table.notes.append(
+                    f"Without REPLICA IDENTITY FULL, each update or delete in {member.name} "
+                    f"invalidates all that were read by {', '.join(absent)}."
+                )
+        table.shape = digest(
             rule.summary,
             publication and publication.version,
-            [tuple(column) for column in columns.values()],
+            [column[:5] for column in columns.values()],
             [(member.oid, member.listing, member.settled) for member in members],
         )
+        table.tracked_shape = digest(table.shape, sorted(table.names))
 
     def _check_member(self, rule: Rule, member: Any, needed: set[str]) -> Iterator[Problem]:
         name, publication = member.name, self.publication
@@ -172,16 +199,26 @@ class SchemaCheck:
                 cause = f"The log lacks the old values of {', '.join(sorted(absent))} in {name}."
                 yield Problem(cause, full, rule.table)
             elif not (member.whole or obstacle or rule.trust_primary_key):
-                cause = (
-                    f"Once {name} is published, its updates would fail if a migration dropped its "
-                    f"primary key. Add trust_primary_key = true to [tables.{rule.table}] if none "
-                    "will. Or log whole old rows, which takes more WAL:"
-                )
-                yield Problem(cause, full, rule.table, hides_changes=False)
+                # Invalidating it at each check is the lesser harm, unless that may be a clear().
+                withheld = not (member.listing or rule.has_templates)
+                self._untrusted.append((rule, full, withheld))
+                if withheld:
+                    return
             if member.listing:
                 self._wanted.append(member.listing)
             elif not (publication and publication.everything):
                 self._unpublished[name] = member.own
+                self._awaiting_publication.append(rule.table)
+
+    def _check_trust(self) -> Iterator[Problem]:
+        cause = (
+            "Once a table is published, its updates would fail if a migration dropped its primary "
+            "key. If none will, add trust_primary_key = true to [database], or to the table's "
+            "section. Or log whole old rows, which takes more WAL and invalidates more precisely:"
+        )
+        fix = "\n".join(dict.fromkeys(statement for _, statement, _ in self._untrusted))
+        for rule, _, withheld in self._untrusted:
+            yield Problem(cause, fix, rule.table, hides_changes=withheld)
 
     def _check_publication(self) -> Iterator[Problem]:
         publication, name = self.publication, self._name
@@ -216,4 +253,16 @@ class SchemaCheck:
             self.set_up.append(statement)
         else:
             cause = f"The role {self._server.role} may not publish the tables. As their owner, run:"
-            yield Problem(cause, f"{statement};")
+            yield from self.for_unpublished(Problem(cause, f"{statement};"))
+
+
+def _readers(keys: list[str], columns: Mapping[str, Any]) -> dict[str, spellings.Spell]:
+    return {
+        column.name: partial(_read, _SPELLS[column.type])
+        for column in (columns[key] for key in keys)
+        if column.type in _COMPARABLE and not (column.generated or column.loosely_compared)
+    }
+
+
+def _read(spell: spellings.Spell, cell: bytes) -> Sequence[Any]:
+    return spell(cell.decode())

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from asynccache.cdc._rules import Changes, Rule
 from asynccache.cdc._spellings import NULL, Spell
+from asynccache.cdc._tracking import UNKNOWN, Layout
 
 _BEGIN, _COMMIT, _RELATION, _TRUNCATE, _INSERT, _UPDATE, _DELETE = b"BCRTIUD"
 _NEW, _NULL, _UNCHANGED = b"Nnu"
@@ -24,6 +25,7 @@ class Watch(NamedTuple):
 
     rule: Rule
     columns: Mapping[str, Spell]
+    layout: Layout
 
 
 class Column(NamedTuple):
@@ -32,14 +34,26 @@ class Column(NamedTuple):
     """Whether its old value is sent."""
 
 
+class Keys(NamedTuple):
+    """Where a layout's keys are in the new and in the old row. None if one is not sent."""
+
+    layout: Layout
+    new: list[int | None]
+    old: list[int | None]
+
+
 class Decoder:
     def __init__(self) -> None:
-        self.watches: Mapping[int, Sequence[Watch]] = {}
         self.offset = 0
         """Every transaction that commits before this has been decoded."""
         self.xid: int | None = None
         """The transaction being decoded."""
         self._relations: dict[int, dict[str, Column]] = {}
+        self._watches: Mapping[int, Sequence[Watch]] = {}
+        self._keys: dict[int, list[Keys]] = {}
+
+    def watch(self, watches: Mapping[int, Sequence[Watch]]) -> None:
+        self._watches, self._keys = watches, {}
 
     def feed(self, message: bytes, changes: Changes) -> None:
         kind = message[0]
@@ -52,15 +66,17 @@ class Decoder:
             self.offset = max(self.offset, struct.unpack_from(">Q", message, 10)[0])
             self.xid = None
         elif kind == _RELATION:
-            self._relations[_int(message, 1)[0]] = _columns(message)
+            (oid,) = _int(message, 1)
+            self._relations[oid] = _columns(message)
+            self._keys.pop(oid, None)
         elif kind == _TRUNCATE:
             for oid in struct.unpack_from(f">{_int(message, 1)[0]}I", message, 6):
-                for watch in self.watches.get(oid, ()):
+                for watch in self._watches.get(oid, ()):
                     changes.tables[watch.rule.table] = "it was truncated"
 
     def _row(self, message: bytes, changes: Changes) -> None:
         (oid,) = _int(message, 1)
-        if not (watches := self.watches.get(oid)):
+        if not (watches := self._watches.get(oid)):
             return
         changes.rows += 1
         columns = self._relations[oid]
@@ -69,7 +85,15 @@ class Decoder:
         if message[0] == _UPDATE and message[5] != _NEW:
             new, _ = _cells(message, end + 1)
             images.append([a if b == _UNCHANGED else b for a, b in zip(first, new, strict=True)])
-        for rule, spells in watches:
+        if oid not in self._keys:
+            self._keys[oid] = [_keys(watch.layout, columns) for watch in watches]
+        # An update that leaves the replica identity as it was may come as the new row alone.
+        for keys in self._keys[oid]:
+            if message[0] != _INSERT:
+                changes.written.add((keys.layout, _pick(first, keys.old)))
+            if message[0] != _DELETE:
+                changes.written.add((keys.layout, _pick(images[-1], keys.new)))
+        for rule, spells, _ in watches:
             try:
                 if message[0] != _INSERT and not all(columns[name].identity for name in spells):
                     changes.tables[rule.table] = "a change came without its old values"
@@ -81,6 +105,19 @@ class Decoder:
                 changes.tables[rule.table] = (
                     "a row lacks a column, or has a value that Python lacks"
                 )
+
+
+def _keys(layout: Layout, columns: Mapping[str, Column]) -> Keys:
+    found = [columns.get(name) for name in layout.keys]
+    return Keys(
+        layout.with_columns(columns),
+        [column.place if column else None for column in found],
+        [column.place if column and column.identity else None for column in found],
+    )
+
+
+def _pick(cells: Sequence[Cell], places: Sequence[int | None]) -> tuple[object, ...]:
+    return tuple([UNKNOWN if at is None or cells[at] == _UNCHANGED else cells[at] for at in places])
 
 
 def _value(cell: Cell, spell: Spell) -> Sequence[object]:

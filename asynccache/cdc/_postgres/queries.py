@@ -38,6 +38,18 @@ SELECT CASE WHEN pg_table_is_visible(c.oid) THEN relname ELSE nspname || '.' || 
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE relkind IN ('r', 'p') AND nspname NOT IN ('pg_catalog', 'information_schema')
 """
+# Partitions are followed through their table, and an extension's tables are its own business.
+TABLES = """
+SELECT CASE WHEN pg_table_is_visible(c.oid) THEN relname::text ELSE nspname || '.' || relname END
+       AS shortest, nspname || '.' || relname AS qualified
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE relkind IN ('r', 'p') AND NOT relispartition AND nspname <> 'pg_catalog'
+  AND (nspname = %(schema)s OR %(schema)s = '' AND pg_table_is_visible(c.oid))
+  AND NOT EXISTS (SELECT FROM pg_depend
+                  WHERE (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'e'))
+ORDER BY relname
+"""
+# The first five columns are part of a table's shape.
 COLUMNS = """
 WITH RECURSIVE typed AS (
     SELECT attnum, atttypid AS type FROM pg_attribute WHERE attrelid = %(oid)s
@@ -46,7 +58,11 @@ WITH RECURSIVE typed AS (
 SELECT attname AS name, CASE typtype WHEN 'e' THEN 'enum' ELSE typname END AS type,
        attgenerated <> '' AS generated, a.xmin::text AS version,
        ARRAY(SELECT enumlabel::text FROM pg_enum WHERE enumtypid IN (t.oid, typelem)
-             ORDER BY enumsortorder) AS labels
+             ORDER BY enumsortorder) AS labels,
+       EXISTS (SELECT FROM pg_constraint WHERE conrelid = attrelid AND contype IN ('p', 'f')
+               AND attnum = ANY (conkey)) AS key,
+       EXISTS (SELECT FROM pg_collation o
+               WHERE o.oid = attcollation AND NOT collisdeterministic) AS loosely_compared
 FROM pg_attribute a JOIN typed USING (attnum) JOIN pg_type t ON t.oid = type AND typtype <> 'd'
 WHERE attrelid = %(oid)s AND attnum > 0 AND NOT attisdropped ORDER BY attnum
 """
@@ -76,6 +92,10 @@ SELECT c.oid, format('%%I.%%I', nspname, relname) AS name, relkind AS kind,
           AND (to_jsonb(r) ->> 'prattrs' IS NOT NULL OR to_jsonb(o) ->> 'pubgencols' = 'n' AND
                EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 's'))
        ) AS narrowed_by,
+       ARRAY(WITH RECURSIVE above AS (
+                 SELECT c.oid UNION SELECT inhparent FROM above JOIN pg_inherits ON inhrelid = oid
+             ) SELECT relname::text FROM above JOIN pg_class USING (oid)
+       ) AS names,
        p.oid AS listing,
        coalesce(to_jsonb(p) ->> 'prqual', to_jsonb(p) ->> 'prattrs') IS NOT NULL AS filtered,
        age(p.xmin) > age(pg_snapshot_xmin(pg_current_snapshot())::xid) AS settled

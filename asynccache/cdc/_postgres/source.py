@@ -133,10 +133,9 @@ class PostgresSource:
             if schema_check.publication is None:
                 raise DatabaseUnavailable("A table is locked, so it cannot be published yet")
             for statement in schema_check.set_up:
-                schema_check.inspection.problems.append(
-                    Problem("This waits for a lock:", statement)
-                )
-        self._decoder.watches = schema_check.watches
+                problem = Problem("This waits for a lock:", statement)
+                schema_check.inspection.problems += schema_check.for_unpublished(problem)
+        self._decoder.watch(schema_check.watches)
         return schema_check.inspection
 
     @_translated()
