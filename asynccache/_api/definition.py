@@ -75,8 +75,8 @@ class Definition:
         """
         if not self.is_same_function(earlier):
             return False
-        if not (self.is_local or self.holder) and self._function() is not earlier._function():
-            return True  # It takes the other's place in its module.
+        if not (self.is_local or self.holder) and self._code is not earlier._code:
+            return True  # Its module or cell was run again, and it takes the other's place.
         return (
             self._is_built_like(earlier)
             and len(self._objects) == len(earlier._objects)

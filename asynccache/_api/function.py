@@ -5,7 +5,6 @@ import functools
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from types import FunctionType
 from typing import Any, Protocol
 
@@ -130,10 +129,7 @@ class Helpers:
 
     async def invalidate(self, via: Via, /, *args: Any, **kwargs: Any) -> bool:
         """Remove a call's entry. True once confirmed, False if queued for retry."""
-        names = self.reach(via, args, kwargs)
-        for kind, override in self._overrides(via):
-            with suppress(TypeError, UnstableKey):  # Its key has other fields.
-                names += override.reach(Via(owner=kind), args, kwargs)
+        names = self.reach(via, args, kwargs) + self._reach_in_relatives(via, args, kwargs)
         return await self._invalidate(list(dict.fromkeys(names)))
 
     def reach(self, via: Via, args: Arguments, kwargs: Keywords) -> list[bytes]:
@@ -141,17 +137,36 @@ class Helpers:
         calls = Meaning(self.scheme, "invalidate", via, args, kwargs).calls()
         return [name for values in calls for name in self.scheme.reach(values)]
 
-    def _overrides(self, via: Via) -> Iterator[tuple[type, "Helpers"]]:
-        """The subclasses that override this method with a cached one of their own."""
-        base = class_of(via.bound[0]) if via.bound else via.owner or self.scheme.owner
-        for kind in subclasses_of(base) if base else ():
+    def _reach_in_relatives(self, via: Via, args: Arguments, kwargs: Keywords) -> list[bytes]:
+        """The same call's entries in each relative; or all of its entries, if its key differs."""
+        if not via.bound and args and self.scheme.receiver and self.scheme.is_receiver(args[0]):
+            via, args = Via(bound=args[:1]), args[1:]
+        names = []
+        for kind, other in self._relatives(via):
+            is_own = via.bound and issubclass(class_of(via.bound[0]), kind)
+            try:
+                names += other.reach(via if is_own else Via(owner=kind), args, kwargs)
+            except (TypeError, UnstableKey):
+                names.append(other.scheme.tag)
+        return names
+
+    def _relatives(self, via: Via) -> Iterator[tuple[type, "Helpers"]]:
+        """The cached methods that override this one, and those that it may call by `super()`."""
+        own = class_of(via.bound[0]) if via.bound else via.owner or self.scheme.owner
+        for kind in (*own.__mro__, *subclasses_of(own)) if own else ():
             other = helpers_of(vars(kind).get(self.name.rpartition(".")[2]))
-            if other and other.host is self.host and type(other) is type(self):
-                yield kind, other
+            if (
+                other
+                and other is not self
+                and other.host is self.host
+                and type(other) is type(self)
+            ):
+                yield (own if own and issubclass(own, kind) else kind), other
 
     async def invalidate_all(self, via: Via, /) -> bool:
         """Remove all of this function's entries. True once confirmed, False if queued."""
-        return await self._invalidate([self.scheme.tag])
+        relatives = (other.scheme.tag for _, other in self._relatives(via))
+        return await self._invalidate([self.scheme.tag, *relatives])
 
     async def set(self, via: Via, value: Any, /, *args: Any, **kwargs: Any) -> bool:
         """Store `value` as a call's result. False if it was not stored."""
@@ -159,7 +174,8 @@ class Helpers:
         values = self._one_call("set", via, args, kwargs)
         key, writer = scheme.key(values), self.host._lifetime.engine().writer
         name, tags = entry_name(key), scheme.tags(values, key)
-        others = [other for other in scheme.reach(values) if other != name]
+        stale = scheme.reach(values) + self._reach_in_relatives(via, args, kwargs)
+        others = [other for other in stale if other != name]
         reached = not others or await writer.invalidate(others)
         stored = await writer.write(
             [(name, value)],

@@ -6,12 +6,13 @@ around whatever the class ends up with, when the class is created.
 """
 
 import inspect
+from contextlib import suppress
 from operator import attrgetter
 from types import FunctionType, MethodType
 from typing import Any
 
 from asynccache._api.function import HELPERS, Helpers, helpers_of
-from asynccache._api.introspect import callers
+from asynccache._api.introspect import callers, innermost
 from asynccache._keys.meaning import Via
 
 
@@ -72,6 +73,11 @@ class _Method:
         known = self._scheme.owner
         if known is None or known.__name__ == owner.__name__:  # `slots=True` makes it anew.
             self._helpers.set_owner(owner)
+            # attrs points `super()` at the new class, but does not look inside the cached function.
+            for cell in getattr(innermost(self._function), "__closure__", None) or ():
+                with suppress(ValueError):  # It is empty.
+                    if known is not None and cell.cell_contents is known:
+                        cell.cell_contents = owner
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if self._scheme.owner is None:  # It was assigned to a finished class.

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import date, time
 from enum import Enum
+from itertools import product
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -82,11 +83,13 @@ class Declared:
         return isinstance(value, tuple(self.kinds)) and all(map(self.items.admits, items))
 
     def is_mistaken(self, value: Any) -> bool:
-        """Whether this is a record or a container where one plain value is declared."""
+        """Whether this is a record, a container or a whole key where a plain value is declared."""
         if type(value) in self.settled:
             return False
         plain = all(issubclass(kind, (*SCALARS, NoneType)) for kind in self.kinds)
-        return plain and not self.admits(value) and scalar_text(value) is None
+        if not plain or self.admits(self.usual(value)):
+            return False
+        return (text := scalar_text(value)) is None or ":" in text or text.endswith(")")
 
     def usual(self, value: Any) -> Any:
         """The usual spelling of a value that has a key. The same object, if it is that."""
@@ -99,6 +102,8 @@ class Declared:
                 items = list(map(Declared.usual, self._places, value))
             if kind not in self.kinds and not isinstance(value, tuple(self.kinds)):
                 kind = next((it for it in self.kinds if it in _COLLECTIONS), kind)
+            elif kind is tuple and tuple not in self.kinds and isinstance([], tuple(self.kinds)):
+                kind = list  # As for a `Sequence`.
             return value if items is value and kind is type(value) else _collect(kind, items, value)
         if kind is dict:
             keys, held = (self._keys or ANYTHING).usual_each(value), value.values()
@@ -121,10 +126,12 @@ class Declared:
                 return plain
         if not self.kinds or isinstance(value, tuple(self.kinds)):
             return value
-        if (text := scalar_text(value)) is not None:
-            for kind in self.kinds:
-                with suppress(Exception):  # Each library has an error of its own.
-                    return _parse(kind, text, value)
+        texts = [scalar_text(value)]
+        if isinstance(value, bytes):  # An id from a message, or else a UUID's or ObjectId's bytes.
+            texts = [value.decode("latin-1"), *texts[: int not in self.kinds]]
+        for text, kind in product(texts, self.kinds):
+            with suppress(Exception):  # Each library has an error of its own.
+                return value if text is None else _parse(kind, text, value)
         return value
 
 

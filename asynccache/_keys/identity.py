@@ -200,6 +200,8 @@ def _scalar(value: Any) -> str:
     if isinstance(value, datetime | time):
         zone = value.tzinfo
         name = getattr(zone, "key", None) or getattr(zone, "zone", "")  # zoneinfo, then pytz.
+        if not name and hasattr(zone, "_filename"):  # dateutil.
+            name = foreign_text(zone) or ""
         return f"{value.isoformat()},{name!a},{value.fold}"
     base: Any
     for base in (str, int, float, bytes):

@@ -42,7 +42,7 @@ class ByAnnotation:
         # In a tuple, because pydantic takes no config for a bare dataclass or model.
         self._adapter: Any = TypeAdapter(tuple[annotation], config=config)
         self._adapter.rebuild()  # Raises for a name that is not defined.
-        if "import_string" in repr(self._adapter.core_schema):
+        if "<function import_string " in repr(self._adapter.core_schema):
             raise TypeError("Stored bytes must not choose a module to import")
 
     def read(self, encoding: int, payload: bytes) -> Any:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from asynccache._keys.modules import qualified_name
 from asynccache._support.records import field_names
+from asynccache._values.annotated import ByAnnotation
 from asynccache._values.kinds import Members, storage_of
 from asynccache._values.layouts import Layout
 from asynccache._values.shape import fingerprint, parts_of
@@ -34,7 +35,10 @@ class Classes:
         """By id, every type that the annotation leads to."""
         self._admits_any = False
         self._stored: dict[str, type] = {}
-        self._absent: set[str] = set()
+        self._searched: dict[str, list[type]] = {}
+        self._annotated: dict[int, Any] = {}
+        """By the id of a class, an annotation that tells pydantic how to write it."""
+        self._writers: dict[type, ByAnnotation] = {}
         self._follow(annotation, generic=False)
 
     def learn(self, stored: Mapping[str, type]) -> bool:
@@ -54,17 +58,31 @@ class Classes:
         if not (found or to_call):
             held = _held_by(module, name)
             found = _matching(filter(self._admits, [held]), name, wanted)
-            if not (isinstance(held, type) or wanted in self._absent):
-                found = _matching(self._all_admitted(), name, wanted)
+            if not isinstance(held, type):
+                if wanted not in self._searched:
+                    if len(self._searched) > _REMEMBERED:
+                        self._searched.clear()
+                    self._searched[wanted] = _matching(self._all_admitted(), name, wanted)
+                found = self._searched.get(wanted, [])
         if len(found) != 1:
-            if len(self._absent) > _REMEMBERED:
-                self._absent.clear()
-            self._absent.add(wanted)
             raise LookupError(wanted)
         if not to_call and not self._admits_any:  # A subclass has fields of its own.
             for part in parts_of(found[0]).values():
                 self._follow(part, generic=True)
         return found[0]
+
+    def by_pydantic(self, wanted: str) -> ByAnnotation:
+        """For lists of a class that the annotation names and only pydantic knows. It may raise."""
+        (kind,) = (
+            each
+            for each in self._named.copy().values()
+            if isinstance(each, type)
+            and storage_of(each) is None
+            and qualified_name(each) == wanted
+        )
+        if kind not in self._writers:
+            self._writers[kind] = ByAnnotation(list[self._annotated.get(id(kind), kind)])  # type: ignore[misc]
+        return self._writers[kind]
 
     def _admits(self, kind: Any) -> bool:
         return isinstance(kind, type) and (
@@ -87,6 +105,14 @@ class Classes:
         model = getattr(annotation, "__pydantic_generic_metadata__", None)
         if model and model["origin"]:  # The model may also be made without its parameters.
             self._named[id(annotation)], origin, args = annotation, model["origin"], model["args"]
+        if origin is Annotated:
+            self._annotated.setdefault(id(get_origin(args[0]) or args[0]), annotation)
+        fields = (
+            vars(annotation).get("__pydantic_fields__") if isinstance(annotation, type) else None
+        )
+        for field in fields.values() if fields else ():
+            if field.metadata:  # pydantic has taken its `Annotated` apart.
+                self._annotated.setdefault(id(field.annotation), field.rebuild_annotation())
         if origin is Literal:
             args = tuple(map(type, args))
         for argument in args[:1] if origin is Annotated else args:

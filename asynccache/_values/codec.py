@@ -34,6 +34,7 @@ EXACT = 5
 """The value and its types, as `encoder.py` describes."""
 
 _WRAPPERS = SEVERAL, COMPRESSED
+_TOO_DEEP = "It is nested too deep for Python's stack: refer to its parts by id"
 _SLOW = 0.02
 """After an encoding has taken this many seconds, the next is expected to be slow too."""
 
@@ -170,15 +171,14 @@ class Serializer:
 
     def _encode(self, value: Any) -> tuple[int, bytes]:
         try:
-            encoder = Encoder(value)
-        except Unfit as unfit:
+            encoder = Encoder(value, self._decoder.classes)
+        except (Unfit, RecursionError) as error:
             check(value)
-            with suppress(Exception):
+            unfit = error if isinstance(error, Unfit) else Unfit(value, _TOO_DEEP)
+            try:  # The record around that part may have a serializer of its own.
                 return self._by_annotation.write(value)
-            raise refusal_of(value, unfit) from None
-        except RecursionError:
-            check(value)
-            raise
+            except Exception:
+                raise refusal_of(value, unfit) from None
         if encoder.is_plain:
             return PLAIN, orjson.dumps(value)
         self._decoder.learn(encoder.classes)

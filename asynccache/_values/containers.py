@@ -16,6 +16,7 @@ from asynccache._support.records import field_names
 from asynccache._values.forms import Form, Unfit, define
 
 _MOST_COLLISIONS = 256
+_SMALL_SET = 8
 _FACTORIES: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
@@ -26,11 +27,23 @@ _FACTORIES: dict[str, Any] = {
 
 
 def distinct(keys: Collection[Any]) -> Collection[Any]:
-    """The keys, unless so many have one hash that a set of them would take quadratic time."""
-    many = len(keys) > _MOST_COLLISIONS and not {str}.issuperset(map(type, keys))
-    if many and max(Counter(map(hash, keys)).values()) > _MOST_COLLISIONS:
-        raise Unfit(next(iter(keys)), "Too many keys have the same hash: return a list instead")
+    """The keys, unless their hashes collide so that a set of them would take quadratic time."""
+    if len(keys) < 2 or {str}.issuperset(map(type, keys)):
+        return keys
+    hashes = [*map(hash, keys)]
+    if len(set(hashes)) < len(hashes):
+        counts = Counter(hashes)
+        for key, count in zip(keys, map(counts.__getitem__, hashes), strict=True):
+            if count > _MOST_COLLISIONS or (count > 1 and _holds_a_set(key, outermost=True)):
+                raise Unfit(key, "Too many keys have the same hash: return a list instead")
     return keys
+
+
+def _holds_a_set(key: Any, outermost: bool = False) -> bool:
+    """Comparing two such keys compares their members again, and at each level that multiplies."""
+    if isinstance(key, frozenset) and not (outermost and len(key) <= _SMALL_SET):
+        return True
+    return isinstance(key, tuple | frozenset) and any(map(_holds_a_set, key))
 
 
 class RecordFactory(NamedTuple):

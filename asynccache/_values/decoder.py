@@ -32,11 +32,11 @@ class Decoder:
     """Turns each schema into a plan once. It may raise anything for bytes that are not sound."""
 
     def __init__(self, classes: Classes) -> None:
-        self._classes = classes
+        self.classes = classes
         self._plans: dict[bytes, Plan] = {}
 
     def learn(self, stored: dict[str, type]) -> None:
-        if self._classes.learn(stored):
+        if self.classes.learn(stored):
             self._plans = {}
 
     def decode(self, payload: bytes) -> Any:
@@ -72,15 +72,18 @@ class Decoder:
                 "value"
             ):  # This runs the class's `_missing_`, which for a flag is the standard one.
                 kind = self._enum(name := next(words))
-                kind = kind if issubclass(kind, Flag) else self._classes.find(name, to_call=True)
+                kind = kind if issubclass(kind, Flag) else self.classes.find(name, to_call=True)
                 return lambda take: [*map(kind, take())]
+            case "pydantic":
+                read, encoding = self.classes.by_pydantic(next(words)).read, next(words)
+                return lambda take: read(encoding, take()[0].encode())
             case "factory":
-                factory = RecordFactory(self._classes.find(next(words), to_call=True))
+                factory = RecordFactory(self.classes.find(next(words), to_call=True))
                 return lambda take: [factory] * len(take())
         return _built(FORMS[word], [self._plan(words) for _ in FORMS[word].types])
 
     def _objects(self, words: Iterator[Any]) -> Plan:
-        if not isinstance(layout := storage_of(self._classes.find(next(words))), Layout):
+        if not isinstance(layout := storage_of(self.classes.find(next(words))), Layout):
             raise TypeError
         names, filled, empty = next(words), next(words), next(words)
         base = self._plan(words) if layout.base else None
@@ -94,7 +97,7 @@ class Decoder:
         return _objects(layout, base, patches, set_fields, slots, set(empty))
 
     def _enum(self, name: str) -> Any:
-        if not isinstance(storage_of(kind := self._classes.find(name)), Members):
+        if not isinstance(storage_of(kind := self.classes.find(name)), Members):
             raise TypeError
         return kind
 

@@ -18,6 +18,8 @@ The schema lists a word for each column, and then those for its parts, in the or
     "member", class     the members' names
     "value", class      the values of members that have no name
     "factory", class    zeros
+    "pydantic", class, encoding
+                        one text, in which `annotated.py` has written all the values
     one of `FORMS`      no column, but each of the form's parts
 
 So `[Item(7, Decimal("1.50")), Item(8, None)]` is
@@ -37,11 +39,12 @@ from typing import Any
 
 import orjson
 
+from asynccache._keys.modules import qualified_name
 from asynccache._values.check import MAX_DEPTH, check
-from asynccache._values.classes import reference
+from asynccache._values.classes import Classes, reference
 from asynccache._values.containers import RecordFactory, distinct
 from asynccache._values.forms import Column, Form, Unfit
-from asynccache._values.kinds import StandIn, storage_of
+from asynccache._values.kinds import StandIn, never_stored, storage_of
 from asynccache._values.layouts import FIELDS_SET, Layout
 from asynccache._values.scalars import ESCAPED
 
@@ -57,7 +60,8 @@ _flatten, _name_of = chain.from_iterable, attrgetter("_name_")
 class Encoder:
     """Raises `Unfit` for a part that has no storage."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, known: Classes | None = None) -> None:
+        self._known = known
         self.classes: dict[str, type] = {}
         """By reference, those that the payload names."""
         self._value = value
@@ -147,7 +151,7 @@ class Encoder:
         if kind is RecordFactory:
             self._mixed(values, values, self._factories)
         elif (storage := storage_of(kind)) is None:
-            raise Unfit(values[0])
+            self._foreign(kind, values)
         elif isinstance(storage, Form):
             self._form(storage, values, depth)
         elif isinstance(storage, Layout):
@@ -156,6 +160,15 @@ class Encoder:
             self._column([*map(storage.value_of, values)], depth)
         else:
             self._members(values)
+
+    def _foreign(self, kind: type, values: Column) -> None:
+        if self._known is None or never_stored(kind):
+            raise Unfit(values[0])
+        try:
+            encoding, payload = self._known.by_pydantic(name := qualified_name(kind)).write(values)
+        except Exception:
+            raise Unfit(values[0]) from None
+        self._write([payload.decode()], "pydantic", name, encoding)
 
     def _form(self, form: Form, values: Column, depth: int) -> None:
         form = (form.simpler and form.simpler(values)) or form
@@ -203,6 +216,11 @@ class Encoder:
             layout.make(*bases[:1])
         except TypeError:
             raise Unfit(values[0]) from None
+        first = [(name, dicts[0][name]) for name in own] + [(n, it[0]) for n, it in slots.items()]
+        if layout.keeps_its_hash(values[0], first):
+            raise Unfit(
+                values[0], "It keeps its hash, which differs in another process: remove that"
+            )
         empty = [name for name, column in slots.items() if {*map(type, column)} == {NoneType}]
         patched: list[str] = []
         rows: Column = []

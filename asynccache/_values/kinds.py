@@ -57,7 +57,7 @@ def _storage_of(kind: type) -> Storage:
             return form
     if name.startswith(_SLIP_IN) and issubclass(kind, UUID):
         return StandIn(lambda value: UUID(int=value.int))
-    if name.startswith(_SLIP_IN) and (base := base_of(kind)):
+    if name.startswith(_SLIP_IN) and (base := base_of(kind)) and base.kind is not tuple:
         return StandIn(base.value_of)
     return Layout(kind) if has_layout(kind) else None
 
@@ -91,6 +91,8 @@ def advice_for(kind: type) -> str:
         return OTHER_ZONE
     if issubclass(kind, MappingView) or library_name(kind) == "django.QuerySet":
         return "Return list(...) of it"
+    if base := base_of(kind):
+        return f"It has state that cannot be read: return a plain {base.kind.__name__} made from it"
     if hasattr(kind, "__await__"):
         return "An `await` is missing"
     return (

@@ -4,7 +4,8 @@ They are rebuilt by filling those places, so no validator, `__init__` or `__seta
 """
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import cached_property, partial
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 from asynccache._support.records import CACHED_HASH, field_names, is_derived
 from asynccache._values.forms import library_name
 
+_NO_HASH_BELOW = 2**40
 FIELDS_SET = ("__pydantic_fields_set__", "__fields_set__")
 """The slots in which pydantic notes the fields that were given."""
 
@@ -87,7 +89,7 @@ _BASES = {
         ),
     )
 }
-_LIKE_RECORDS = {"uuid.UUID", "pydantic._BaseUrl", "pydantic._BaseMultiHostUrl"}
+_LIKE_RECORDS = {"uuid.UUID", "bson.ObjectId", "pydantic._BaseUrl", "pydantic._BaseMultiHostUrl"}
 """Value types that are written in Python, and whose subclasses keep all in attributes."""
 
 
@@ -129,6 +131,14 @@ class Layout:
     def keeps(self, name: str) -> bool:
         """Whether an item of an instance's `__dict__` is stored."""
         return name in self._fields or not (name == CACHED_HASH or is_derived(self.kind, name))
+
+    def keeps_its_hash(self, instance: Any, attributes: Iterable[tuple[str, Any]]) -> bool:
+        """Whether an attribute that is not a field is the instance's hash."""
+        extra = (value for name, value in attributes if name not in self._fields)
+        if large := [it for it in extra if type(it) is int and abs(it) > _NO_HASH_BELOW]:
+            with suppress(TypeError):
+                return hash(instance) in large
+        return False
 
     @cached_property
     def make(self) -> Callable[..., Any]:

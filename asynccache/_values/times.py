@@ -2,20 +2,21 @@
 
 import re
 import sys
-from datetime import UTC, date, datetime, time, timedelta, timezone
+from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from operator import attrgetter, methodcaller
 from time import struct_time
 from types import NoneType
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from asynccache._values.forms import Column, Form, Unfit, define, from_library
+from asynccache._values.forms import Column, Form, Unfit, define, from_library, library_name
 
 OTHER_ZONE = 'Convert the time first, as in at.astimezone(ZoneInfo("Europe/Paris"))'
 
 # Bound now, since a frozen test clock replaces the classes in every module.
 _combine, _parse, _parse_time = datetime.combine, datetime.fromisoformat, time.fromisoformat
 _text, _zone_of, _fold_of = methodcaller("isoformat"), attrgetter("tzinfo"), attrgetter("fold")
+_from_calendar = date.fromisocalendar
 _IN_TEXT = {id(None), id(UTC)}
 _ZONE_NAME = re.compile(r"[\w+-]+(/[\w+-]+)*")
 
@@ -79,6 +80,19 @@ def _dateutil_name(zone: Any) -> str:
     return name
 
 
+def _timestamp(moment: Any, zone: Any) -> Any:
+    if library_name(type(moment)) != "numpy.datetime64" or not isinstance(zone, tzinfo | None):
+        raise TypeError
+    make = sys.modules["pandas"].Timestamp
+    return make(moment) if zone is None else make(moment, tz=UTC).tz_convert(zone)
+
+
+def _pandas_duration(length: Any) -> Any:
+    if library_name(type(length)) != "numpy.timedelta64":
+        raise TypeError
+    return sys.modules["pandas"].Timedelta(length)
+
+
 def _only(module: str, name: str) -> Form:
     """For a class that has one value, or whose values are all alike."""
     make = from_library(module, name)
@@ -87,6 +101,7 @@ def _only(module: str, name: str) -> Form:
 
 _TEXT, _NAME = (_text, str), (_given_name, (str, NoneType))
 _ZONE = (_zone_of, None), (_fold_of, int)
+_IN_NUMPY = attrgetter("asm8"), None
 _DATETIME = define("datetime", _parse, _TEXT)
 PYTZ_ZONE = define(
     "pytz",
@@ -114,6 +129,12 @@ TIMES: dict[str, Form] = {
     "time.struct_time": define(
         "struct_time", struct_time, (tuple, tuple), (lambda value: value.__reduce__()[1][1], dict)
     ),
+    "datetime.IsoCalendarDate": define(
+        "IsoCalendarDate", lambda parts: _from_calendar(*parts).isocalendar(), (list, list)
+    ),
+    "pandas.Timestamp": define("pandas.Timestamp", _timestamp, _IN_NUMPY, (_zone_of, None)),
+    "pandas.Timedelta": define("pandas.Timedelta", _pandas_duration, _IN_NUMPY),
+    "pandas.NaTType": define("pandas.NaT", lambda _: sys.modules["pandas"].NaT, (lambda _: 0, int)),
     "datetime.timezone": define(
         "timezone",
         lambda offset, name: timezone(offset) if name is None else timezone(offset, name),

@@ -220,3 +220,17 @@ async def test_a_reload_or_an_edited_cell_takes_the_old_function_s_place(cache, 
         exec(compile(f"@cached\nasync def f(id): return {version}", file, "exec"), scope)
         functions.append(scope["f"])
     assert [await f(1) for f in functions] == [0, 0, 0]
+
+
+async def test_a_loop_at_module_level_makes_functions_that_are_apart(cache):
+    source = """
+for name in ("eu", "us"):
+    @cached
+    async def status(client=type("Client", (), {"name": name})()):
+        return client.name
+    functions.append(status)
+"""
+    exec(
+        source, {"cached": cache.cached(ttl=60), "functions": (functions := []), "__name__": "app"}
+    )
+    assert [await status() for status in functions] == ["eu", "us"]

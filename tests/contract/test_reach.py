@@ -4,6 +4,7 @@ import enum
 import functools
 import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import date
@@ -11,6 +12,7 @@ from decimal import Decimal
 from typing import Annotated, Literal, NewType
 from uuid import UUID
 
+import attrs
 import fastapi
 import pytest
 from bson import ObjectId
@@ -305,3 +307,61 @@ async def test_a_marker_without_a_value_cannot_be_left_out(cache, marker):
 
     with pytest.raises(TypeError, match=r"Write f\.invalidate\(user=\.\.\.\)"):
         await f.invalidate()
+
+
+async def test_an_id_in_bytes_means_its_text_and_a_whole_key_is_refused(cache):
+    @cache.cached(ttl=60, key="user:{id}")
+    async def user(id: int):
+        return "loaded"
+
+    assert user.key(b"7") == "user:7"
+    await user.set("set", b"7")
+    assert [await user(7), await user(37)] == ["set", "loaded"]
+    with pytest.raises(TypeError, match="'id' takes int, not str"):
+        await user.invalidate("user:7")
+
+
+async def test_a_tuple_reaches_the_list_where_a_sequence_is_declared(cache):
+    versions = itertools.count()
+
+    @cache.cached(ttl=60)
+    async def total(ids: Sequence[int]):
+        return next(versions)
+
+    for called, named in ([1], (1,)), ((2,), [2]):
+        before = await total(called)
+        await total.invalidate(named)
+        assert await total(called) != before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda base, sub: sub.get.invalidate(1),
+        lambda base, sub: sub.get.invalidate_all(),
+        lambda base, sub: type(base).get.invalidate(base, 1),
+        lambda base, sub: type(base).get.invalidate(id=1),
+        lambda base, sub: base.get.invalidate_all(),
+        lambda base, sub: base.get.set(-1, 1),
+    ],
+)
+async def test_overrides_and_what_they_call_by_super_are_reached(cache, change):
+    versions = itertools.count()
+
+    @attrs.define
+    class Base:
+        @cache.cached(ttl=60, ignore=["self"])
+        async def get(self, id: int):
+            return next(versions)
+
+    @attrs.define
+    class Sub(Base):
+        tenant: int = 3
+
+        @cache.cached(ttl=60, key="sub:{self.tenant}:{number}")
+        async def get(self, number: int):
+            return await super().get(number)
+
+    before = await Sub().get(1)
+    assert await change(Base(), Sub())
+    assert await Sub().get(1) != before

@@ -104,6 +104,7 @@ COLLIDING = [hex(n * (2**61 - 1)) for n in range(50_000)]
         (["tuple"] * 10**5, [[[]]]),
         (["set", "list", "int", "plain"], [[len(COLLIDING)], COLLIDING]),
         (["dict", "int", "plain", "plain"], [[len(COLLIDING)], COLLIDING, COLLIDING]),
+        (["set", "list", "frozenset", "list", "int", "plain"], [[2], [9, 9], COLLIDING[:18]]),
         (["ndarray", "plain", "bytes", "plain", "plain"], [["|O8"], ["AAAAAAAAAAA="], [[1]]]),
     ],
     ids=lambda part: str(part[0])[:12],

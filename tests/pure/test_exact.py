@@ -17,7 +17,7 @@ from zoneinfo import ZoneInfo
 import freezegun
 import pytest
 import sqlalchemy
-from pydantic import BaseModel, PlainSerializer, PlainValidator
+from pydantic import BaseModel, PlainSerializer, PlainValidator, field_serializer, field_validator
 
 from asynccache._values.check import MAX_DEPTH
 from asynccache._values.codec import ABSENT, PLAIN
@@ -199,14 +199,58 @@ class Bill(BaseModel):
     pattern: re.Pattern
     at: datetime
     scan: bytes = b""
+    tip: float = 0
 
 
 @pytest.mark.parametrize("scan", [b"text", b"\xff"])
-def test_a_class_that_only_pydantic_knows_goes_by_the_annotation(scan):
+def test_a_class_that_only_pydantic_knows_goes_through_it_alone(scan):
     at = NOON.astimezone(ZoneInfo("Asia/Tokyo"))
     (copy,) = round_trip(list[Bill], [Bill(total=5, pattern="a+", at=at, scan=scan)])
     assert (copy.total.cents, copy.pattern, copy.scan) == (5, re.compile("a+"), scan)
-    assert repr(copy.at) == repr(at)
+    assert (repr(copy.at), repr(copy.tip)) == (repr(at), "0")
+
+
+class Receipt(BaseModel, arbitrary_types_allowed=True):
+    total: Money
+    at: datetime
+    scan: bytes
+
+    @field_serializer("total")
+    def write(self, total):
+        return total.cents
+
+    @field_validator("total", mode="plain")
+    @classmethod
+    def read(cls, cents):
+        return Money(cents)
+
+
+@pytest.mark.parametrize("scan", [b"text", b"\xff"])
+def test_one_that_only_its_model_can_write_takes_the_whole_result_along(scan):
+    copy = round_trip(Receipt, Receipt(total=5, at=NOON, scan=scan))
+    assert (copy.total.cents, repr(copy.at), copy.scan) == (5, repr(NOON), scan)
+
+
+@dataclasses.dataclass(frozen=True)
+class Right:
+    name: str
+
+    def __post_init__(self):
+        object.__setattr__(self, "_hash", hash(self.name) | 2**50)
+
+    def __hash__(self):
+        return self._hash
+
+
+def test_a_hash_that_a_record_keeps_is_not_stored():
+    packed = serializer(frozenset[Right]).pack(frozenset({right := Right("admin")}))
+    assert str(right._hash).encode() not in packed.payload
+    assert serializer(frozenset[Right]).unpack(packed) == {right}
+
+
+def test_a_driver_s_own_tuple_is_not_taken_for_a_stand_in():
+    url = sqlalchemy.make_url("postgresql://ann@db/shop")
+    assert repr(round_trip(Any, url)) == repr(url)
 
 
 class Price(typing.TypedDict):

@@ -74,6 +74,7 @@ STANDARD = [
     *(PureWindowsPath("c:/a"), ipaddress.ip_address("::1"), ipaddress.ip_interface("10.0.0.1/8")),
     *(date.min, date.max, datetime.min, NOON, TWICE.replace(fold=1), timedelta.min),
     *(time(1, 2, 3, 4), time(1, tzinfo=ZoneInfo("Asia/Tokyo"), fold=1), clock.gmtime(0)),
+    date(2025, 1, 1).isocalendar(),
     *(TWICE.replace(tzinfo=zone, fold=fold) for zone in ZONES for fold in (0, 1)),
     *((), (1, "a", (2.0,)), {1, "1", (1,)}, frozenset({frozenset({NOON})}), deque([1], 3)),
     {1: "a", None: 2, (1, 2): 3, NOON: 4, 1.5: 6, "\ud800": 7, b"": 8},
@@ -214,6 +215,10 @@ class Html(str):
         return f"Html({str(self)!r}, {self.trusted})"
 
 
+class Id(bson.ObjectId):
+    pass
+
+
 class Headers(dict):
     def __setitem__(self, key, value):
         super().__setitem__(f"x-{key}", value)
@@ -244,6 +249,7 @@ RECORDS = [
     (str, Html("<b>", trusted=True)),
     (dict, Headers(a=1)),
     (int, bson.Int64(1)),
+    (Id, Id(b"123456789012")),
     (datetime, pendulum.datetime(2025, 10, 26, 2, 30, tz="Europe/Berlin")),
     (timedelta, pendulum.duration(months=1, seconds=2)),
 ]
