@@ -32,8 +32,12 @@ async def test_a_warm_hit_is_one_command_and_a_storm_one_load(own_server, make_c
     assert (origin.loads, raw.info("commandstats")["cmdstat_mget"]["calls"]) == (1, 4)
 
 
-async def test_another_cache_of_the_namespace_counts_and_no_other(make_cache, namespace):
-    outer, same, other = make_cache(), make_cache(), make_cache(namespace=f"{namespace}-2")
+async def test_another_cache_of_the_namespace_counts_and_no_other(make_cache, url, namespace):
+    outer, same, other = (
+        make_cache(),
+        make_cache(url.replace("127.0.0.1", "localhost")),
+        make_cache(namespace=f"{namespace}-2"),
+    )
 
     @outer.cached(60)
     async def both():
@@ -44,6 +48,21 @@ async def test_another_cache_of_the_namespace_counts_and_no_other(make_cache, na
     assert await both() == [None, None]
     await same.set("k", 2, ttl=60)
     assert await both() == [2, 1]
+
+
+async def test_a_batch_with_a_tag_for_each_id_takes_few_scripts(own_server, make_cache):
+    cache, raw = make_cache(own_server.url), own_server.client()
+
+    @cache.cached_many(60, over="ids", key="row:{ids}", tags=["row:{ids}"])
+    async def rows(ids):
+        depends_on("late")
+        return dict.fromkeys(ids, 1)
+
+    await rows([-1])
+    raw.config_resetstat()
+    await rows(range(500))
+    assert raw.info("commandstats")["cmdstat_evalsha"]["calls"] < 30
+    assert not any(stats.unstored for stats in cache.stats().values())
 
 
 async def evict(cache, raw, journal):

@@ -34,7 +34,6 @@ class Engine:
     def __init__(
         self,
         cache: object,
-        place: object,
         settings: Settings,
         store: Store,
         limiter: LoadLimiter,
@@ -55,7 +54,7 @@ class Engine:
         )
         self.table = self._leases.table
         self.site = site = self._leases.site
-        self.driver = Driver(cache, place, settings, store, tasks, reader, self._leases)
+        self.driver = Driver(cache, settings, store, tasks, reader, self._leases)
         self.writer = Writer(cache, settings, site, invalidator)
         self.atomics = Atomics(settings, site, reader, self.writer, invalidator)
         self.waiting = Waiting(store, tasks, tokens, invalidator.background.retry)

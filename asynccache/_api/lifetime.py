@@ -77,7 +77,6 @@ class Lifetime:
         store = self.backend.open(drops=self.local is not None)
         engine = Engine(
             self._observers,
-            self._place(),
             self.settings,
             store,
             self.limiter,

@@ -113,7 +113,7 @@ class Atomics:
         """
         before = Tags.from_label(old.label) if old else UNTAGGED
         tags = before.durable()
-        versions = _only(await self._entries.stamp([name], tags, ttl + self._settings.load_lease))
+        versions = _only(await self._entries.stamp([name], [tags], ttl + self._settings.load_lease))
         now = dict(zip(tags.names, identities(versions), strict=True))
         if old and identities(old.versions) != [now[tag] for tag in before.names]:
             return None

@@ -46,8 +46,6 @@ class LoadContext:
     active = True
     degraded: Unstored | None = None
     """A nested call had no proper answer, so the result is not to be stored."""
-    place: object = None
-    """Where a loader's entries are stored. It can depend only on others that are there too."""
     began = 0.0
     has_read: Reads | None = None
     clean_ups: tuple[Callable[[], Awaitable[object]], ...] = ()

@@ -11,7 +11,6 @@ If that is before the journal is asked, the journal tells. Otherwise the version
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 
 from asynccache._core.context import Reads
 from asynccache._core.waiters import Load
@@ -67,19 +66,19 @@ async def confirm(
     Returns the entries for which something has changed too late, or a server did not answer.
     """
     refused: dict[bytes, bool | CacheError] = {}
-    by_tags: dict[Tags, list[bytes]] = defaultdict(list)
-    for name in load.leases:
-        by_tags[load.tags_of(name)].append(name)
-    for tags, names in by_tags.items():
-        stamp = partial(store.entries.stamp, tags=tags, keep=keep)
-        for name, versions in zip(names, await in_groups(stamp, names), strict=True):
-            if isinstance(versions, CacheError):
-                refused[name] = versions
-            elif lease := load.leases.get(name):
-                claimed = by_tag(load.entries[name], lease.versions)
-                if not claimed.items() <= by_tag(tags, versions).items():
-                    refused[name] = False
-                load.leases[name] = Granted(versions, lease.failures)
+
+    async def stamp(names: Sequence[bytes]) -> list[bytes | CacheError]:
+        return await store.entries.stamp(names, list(map(load.tags_of, names)), keep)
+
+    names = list(load.leases)
+    for name, versions in zip(names, await in_groups(stamp, names), strict=True):
+        if isinstance(versions, CacheError):
+            refused[name] = versions
+        elif lease := load.leases.get(name):
+            claimed = by_tag(load.entries[name], lease.versions)
+            if not claimed.items() <= by_tag(load.tags_of(name), versions).items():
+                refused[name] = False
+            load.leases[name] = Granted(versions, lease.failures)
 
     async for rows in in_turns(_questions(load, reads, moments)):
         for (name, _, _), unchanged in zip(

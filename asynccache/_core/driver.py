@@ -23,7 +23,6 @@ class Driver:
     def __init__(
         self,
         cache: object,
-        place: object,
         settings: Settings,
         store: Store,
         tasks: Tasks,
@@ -32,7 +31,6 @@ class Driver:
     ) -> None:
         self.cache = cache
         """Tells one `Cache` from another in a `LoadContext`."""
-        self.place = place
         self.settings = settings
         self.read_one = store.entries.read
         self.reader = reader
@@ -62,9 +60,7 @@ class Driver:
         """Run the loader in the caller's task."""
         task = asyncio.current_task()
         assert task, "a loader runs in a task"
-        return run_loader(
-            load, self.cache, self.place, self.settings, self.local, task, self._extend_leases
-        )
+        return run_loader(load, self.cache, self.settings, self.local, task, self._extend_leases)
 
     def start(self, load: Load) -> None:
         cancelled = partial(self._cancelled, load)

@@ -80,7 +80,7 @@ async def fetch(driver: Driver, call: Call, began: int) -> Answers:
     """A value for each entry of a call that began at this moment of the table's."""
     policy, entries, answers = call.policy, call.entries, {}
     if own := _bypassed(driver, entries):
-        _note(driver, entries)
+        _note(entries)
         answers = await _ask(call, policy.loader, own)
         entries = _without(entries, answers)
     hits, old = await look_up(driver, entries, policy.serializer, policy.meter)
@@ -92,13 +92,15 @@ async def fetch(driver: Driver, call: Call, began: int) -> Answers:
 
 async def refresh(driver: Driver, call: Call) -> Answers:
     """Load and store now, whatever is stored or being loaded."""
-    _note(driver, call.entries)
     if _bypassed(driver, call.entries) or not call.entries:
+        _note(call.entries)
         return await _ask(call, call.policy.loader, call.entries) if call.entries else {}
     waiter = _waiter(driver, call, driver.table.moment, NOTHING)
     waiter.context, waiter.forced, waiter.joins = None, True, Joins.NONE
     waiter.has_substitute = False
-    return await _load(driver, waiter, call.entries, NOTHING)
+    answers = await _load(driver, waiter, call.entries, NOTHING)
+    # An enclosing loader can depend only on what it reads after the change that it has just made.
+    return await fetch(driver, call, driver.table.moment) if context.tracked() else answers
 
 
 async def look_up(
@@ -111,7 +113,7 @@ async def look_up(
     """The fresh values, from local copies or the store, and the entries that are of no use."""
     answers: Answers = {}
     old: dict[bytes, Found] = {}
-    outer, began = _note(driver, entries), monotonic()
+    outer, began = _note(entries), monotonic()
     async for names in in_turns(entries):
         if local := driver.local:
             copies = {it: local.serve(it, entries[it], serializer, adopt) for it in names}
@@ -149,7 +151,9 @@ async def _fetch_rest(
         policy.meter.count("refused", len(known))
         missed = _without(missed, known)
 
-    if refreshing and policy.detach:
+    # One that borrows from its caller cannot run after the call. And a caller that is itself a
+    # loader waits for the refresh, or its own result could not be stored.
+    if refreshing and policy.detach and not context.tracked():
         refresher = _waiter(driver, call, began, old)
         refresher.stale, refresher.lender, refresher.context = refreshing, None, copy_context()
         refresher.context.run(context.current.set, None)  # It is no part of an enclosing load.
@@ -157,7 +161,7 @@ async def _fetch_rest(
         refreshing = NOTHING
     if missed or refreshing:
         waiter = _waiter(driver, call, began, old)
-        if refreshing:  # The loader borrows from its caller, so it cannot run after the call.
+        if refreshing:
             waiter.stale, missed = refreshing, missed | refreshing
         loaded = await _load(driver, waiter, missed, old)
         known = known | loaded if known else loaded
@@ -168,27 +172,29 @@ async def _fetch_rest(
     return stale | known if known else stale
 
 
-def _note(driver: Driver, entries: Mapping[bytes, Tags]) -> LoadContext | None:
-    """Have the enclosing loader depend on the entries' keys and tags, and return it."""
-    if (outer := context.tracked()) is None or outer.place != driver.place:
-        return None
-    tags = (tag for each in set(entries.values()) for tag in each.names)
-    outer.reads.add(chain(map(key_tag, entries), tags), monotonic())
+def _note(entries: Mapping[bytes, Tags]) -> LoadContext | None:
+    """Have the enclosing loader depend on the entries' keys and tags, and return it.
+
+    Two caches may spell one server differently, so those of another cache count too. At worst
+    nothing ever invalidates them.
+    """
+    if outer := context.tracked():
+        tags = (tag for each in set(entries.values()) for tag in each.names)
+        outer.reads.add(chain(map(key_tag, entries), tags), monotonic())
     return outer
 
 
-def _pass_up(driver: Driver, waiter: Waiter) -> None:
+def _pass_up(waiter: Waiter) -> None:
     """Have the enclosing loader depend on all that the loads of a nested call have read."""
     outer = context.tracked()
-    for result, names in waiter.answers:
-        if (reads := getattr(result, "reads", None)) and outer and outer.place == driver.place:
+    for result, _ in waiter.answers:
+        if outer and result.reads:
             # From the outer load's start, since the inner one may be older than this call.
-            outer.reads.absorb(reads, outer.began)
-        if (why := getattr(result, "degraded", None)) and not waiter.stale.keys() >= set(names):
-            if why == "fallback":
-                context.degrade()
-            elif outer:
-                outer.degraded = why
+            outer.reads.absorb(result.reads, outer.began)
+        if result.degraded == "fallback":
+            context.degrade()
+        elif outer and result.degraded:
+            outer.degraded = result.degraded
 
 
 def _used_stale(policy: Policy, count: int) -> None:
@@ -243,7 +249,7 @@ async def _load(
 
     answers: Answers = {}
     if waiter.is_nested:
-        _pass_up(driver, waiter)
+        _pass_up(waiter)
     for result, names in waiter.answers:
         if isinstance(result, Loaded):
             for name in names:

@@ -122,7 +122,7 @@ class Leases:
 
     def settle(self, load: Load) -> None:
         """What a load needs beyond its fill must not hold up the others."""
-        if getattr(load.result, "reads", None) or load.owner.other_shapes:
+        if (load.result and load.result.reads) or load.owner.other_shapes:
             self._preparations.add(load, len(load.entries))
         else:
             self._settlements.add(load, len(load.entries))
@@ -235,7 +235,7 @@ class Leases:
 
     async def _prepare(self, load: Load) -> None:
         """Add the dependencies and the other shapes. Entries that cannot be stored are let go."""
-        if reads := getattr(load.result, "reads", None):
+        if reads := load.result and load.result.reads:
             widen = self._store.journal.wide_tag
             if reads.overflowed or not (found := tags_with(reads, load.entries, widen)):
                 load.refused = dict.fromkeys(load.entries, "dependencies")
@@ -337,7 +337,8 @@ def _changes_of(load: Load) -> list[bytes]:
     """A `refresh` invalidates all that was built from its entries, and those it cannot fill."""
     if not isinstance(load.result, Loaded):
         return []
-    return [name if name in load.refused else key_tag(name) for name in load.entries]
+    unfilled = load.entries if load.result.degraded == "stale_input" else load.refused
+    return [name if name in unfilled else key_tag(name) for name in load.entries]
 
 
 def _release_of(load: Load, name: bytes) -> Release:

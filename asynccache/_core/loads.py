@@ -542,6 +542,7 @@ class LoadTable:
                 waiter.refusals += isinstance(shared, Private)
             elif isinstance(shared, Loaded) or load.entries.keys() <= waiter.call.entries.keys():
                 in_time = load.came_in_time(waiter)
+                waiter.refusals += not in_time and waiter.began < load.began  # The data was older.
                 self._answer(load, waiter, shared, load.entries if in_time else confirmed)
             elif waiter.joins is _ANY:  # The error may be about an id that it did not ask for.
                 waiter.joins = _SUBSETS

@@ -1,5 +1,6 @@
 """Reading entries, and deciding which may be used."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
@@ -62,7 +63,7 @@ UNAVAILABLE = Unavailable()
 _KEYS_AT_ONCE = 256
 _MOST_READS = 4
 _MOST_REMEMBERED = 250_000
-"""Tag names, in all. They take about 40 MB."""
+"""Names of entries and tags, in all. They take about 40 MB."""
 _ABSENT = Missing("absent")
 _new = tuple.__new__  # Skips the named tuple's Python-level constructor, on every hit.
 
@@ -72,16 +73,25 @@ class Carried:
 
     def __init__(self) -> None:
         self.tags: dict[bytes, Tags] = {}
-        self._size = 0
+        self._uses: Counter[Tags] = Counter()
+        self._names = 0
+        """In all the distinct `Tags`. The entries of a batch share theirs."""
 
     def remember(self, name: bytes, tags: Tags) -> None:
-        if earlier := self.tags.pop(name, None):
-            self._size -= len(earlier.names)
+        self._forget(name)
         self.tags[name] = tags
-        self._size += len(tags.names)
-        if self._size > _MOST_REMEMBERED:  # The older half goes.
+        self._names += 0 if self._uses[tags] else len(tags.names)
+        self._uses[tags] += 1
+        if self._names + len(self.tags) > _MOST_REMEMBERED:  # The older half goes.
             for old in list(islice(self.tags, (len(self.tags) + 1) // 2)):
-                self._size -= len(self.tags.pop(old).names)
+                self._forget(old)
+
+    def _forget(self, name: bytes) -> None:
+        if tags := self.tags.pop(name, None):
+            self._uses[tags] -= 1
+            if not self._uses[tags]:
+                del self._uses[tags]
+                self._names -= len(tags.names)
 
 
 class Reader:

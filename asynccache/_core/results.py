@@ -29,6 +29,8 @@ class Private(NamedTuple):
     """Values that are for the runner alone, and so need not be encoded."""
 
     values: dict[bytes, Any]
+    reads: Reads | None = None
+    degraded: Unstored | None = None
 
 
 class Failed(NamedTuple):
@@ -41,11 +43,12 @@ class Failed(NamedTuple):
     """Each waiter is to raise a copy of its own."""
     reads: Reads | None = None
     """A caller may catch the error, and then depends on whatever led to it."""
+    degraded: Unstored | None = None
 
     def for_others(self) -> "Failed | None":
         """The failure as it is now, before the runner adds to it. None if it cannot be shared."""
         copy = None if self.personal else copy_error(self.error, self.handling)
-        return None if copy is None else Failed(copy, shared=True, reads=self.reads)
+        return None if copy is None else self._replace(error=copy, handling=None, shared=True)
 
     def to_raise(self) -> BaseException:
         copy = copy_error(self.error) if self.shared else None
@@ -54,6 +57,8 @@ class Failed(NamedTuple):
 
 class Abandoned:
     """The runner left, or lost its permit, before there was a result."""
+
+    reads = degraded = None
 
 
 Result: TypeAlias = Loaded | Private | Failed | Abandoned

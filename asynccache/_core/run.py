@@ -31,7 +31,6 @@ def timed_out(policy: Policy, timeout: float) -> LoadTimeout:
 async def run_loader(
     load: Load,
     cache: object,
-    place: object,
     settings: Settings,
     local: LocalCache | None,
     task: asyncio.Task[Any],
@@ -47,7 +46,7 @@ async def run_loader(
     version, changed = local.version() if local else None, call.has_changed()
     handling, cancellations, started = sys.exception(), task.cancelling(), perf_counter()
     meter.count("load_start")
-    load.task, inside.place, inside.began = task, place, load.since
+    load.task, inside.began = task, load.since
     try:
         with inside:
             running = call.invoke(policy.loader, names)
@@ -73,7 +72,7 @@ async def run_loader(
         meter.stats.load_errors += 1
         meter.record("load_error", perf_counter() - started, error)
         personal = cancelled or load.expired or inside.private or changed or call.has_changed()
-        return Failed(error, personal, handling, reads=inside.has_read)
+        return Failed(error, personal, handling, reads=inside.has_read, degraded=inside.degraded)
     finally:
         load.task = None
         if load.expired:
@@ -82,7 +81,7 @@ async def run_loader(
 
     if inside.private or changed or call.has_changed():
         meter.unstored("private" if inside.private else "arguments_changed", len(names))
-        return Private(dict(zip(names, values, strict=True)))
+        return Private(dict(zip(names, values, strict=True)), inside.has_read, inside.degraded)
     loaded = Loaded(serializer := policy.serializer, {}, {}, inside.degraded, version)
     loaded.reads = inside.has_read
     since = monotonic() if len(names) > 1 else 0.0
@@ -103,5 +102,5 @@ async def run_loader(
                 since = monotonic()
     except Exception as error:
         meter.stats.load_errors += 1
-        return Failed(error, False, handling)
+        return Failed(error, False, handling, reads=inside.has_read, degraded=inside.degraded)
     return loaded

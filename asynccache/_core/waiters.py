@@ -99,7 +99,7 @@ class Waiter:
     histories: dict[bytes, History] = NOTHING
     """By entry."""
     refusals = 0
-    """How many private results it has waited for."""
+    """How many results it has waited for that were private, or from data older than itself."""
     again: list[bytes] | None = None
     """The entries that need another load, once it has none left to wait for."""
     turn: "Load | None" = None
@@ -182,7 +182,7 @@ class Load(Permit):
 
     def came_in_time(self, waiter: Waiter) -> bool:
         """Whether the waiter's call began before all that the result shows was read."""
-        reads = getattr(self.result, "reads", None)
+        reads = self.result and self.result.reads
         return waiter.began < self.began and not (reads and reads.data_from <= waiter.since)
 
     @property

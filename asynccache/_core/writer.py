@@ -77,7 +77,7 @@ class Writer:
             nonlocal doubt
             entries, own = self._site.store.entries, [name for name, _, _ in group]
             keep = max(ttl[1] for _, _, ttl in group) + self._settings.load_lease
-            stamps = await entries.stamp(own, tags, keep)
+            stamps = await entries.stamp(own, [tags] * len(own), keep)
             rows = [
                 (name, pack_body(value, tags.label, stamp), ttl, None)
                 for (name, value, ttl), stamp in zip(group, stamps, strict=True)

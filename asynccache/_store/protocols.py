@@ -59,7 +59,7 @@ class EntryStore(Protocol):
         """For each entry, a reply that holds it and its tags."""
 
     async def stamp(
-        self, names: Sequence[bytes], tags: Tags, keep: float
+        self, names: Sequence[bytes], tags: Sequence[Tags], keep: float
     ) -> list[bytes | CacheError]:
         """For each entry, its tags' joined versions. Creates tags, and has them last `keep`."""
 

@@ -269,6 +269,76 @@ async def test_a_result_built_on_an_expired_one_is_not_stored(cache, cached_row,
     assert (await cache.inspect("outer")).state == "absent"
 
 
+async def test_nor_is_one_that_an_expired_value_led_to_through_an_error(cache, cached_row, origin):
+    row = cached_row(cache, origin, ttl=0.001, stale_if_error=60)
+
+    async def deny():
+        raise PermissionError(await row())
+
+    middle = around(cache, deny, "middle")
+
+    async def caught():
+        return type((await outcomes([middle()]))[0]).__name__
+
+    await row()
+    await asyncio.sleep(0.01)
+    origin.error = OSError()
+    assert await around(cache, caught)() == "PermissionError"
+    assert (await cache.inspect("outer")).state == "absent"
+
+
+async def test_a_loader_waits_for_the_refresh_of_an_expired_value(cache, cached_row, origin):
+    row = cached_row(cache, origin, ttl=0.001, stale_for=60)
+    outer = around(cache, row)
+    await row()
+    await asyncio.sleep(0.01)
+    origin.version = 2
+    assert await outer() == await outer() == 2 and origin.loads == 2
+    await asyncio.sleep(0.01)
+    origin.error = OSError()
+    assert await outer.refresh() == 2
+    assert (await cache.inspect("outer")).state == "absent", "what a refresh cannot replace goes"
+
+
+async def test_a_loader_may_refresh_another_function(cache, cached_row, origin):
+    row = cached_row(cache, origin)
+    outer = around(cache, row.refresh)
+    assert await outer() == await outer() == 1 and origin.loads == 1
+    origin.version = 2
+    await row.invalidate()
+    assert await outer() == 2
+
+
+async def test_an_inner_result_that_is_not_stored_still_passes_on_its_reads(
+    cache, cached_row, origin
+):
+    row = cached_row(cache, origin)
+
+    @cache.cached(60)
+    async def search(filters):
+        return await row(filters.pop("id"))
+
+    outer = around(cache, lambda: search({"id": 1}))
+    await outer()
+    origin.version = 2
+    await row.invalidate()
+    assert await outer() == 2
+
+
+async def test_callers_whose_data_is_all_too_old_do_not_load_in_single_file(
+    cache, origin, from_a_snapshot
+):
+    await cache.get_or_load("opens the journal", origin.query, ttl=60)
+    old = 1, now()
+    await cache.invalidate("row")
+    origin.hold(10)
+    calls = asyncio.gather(*(from_a_snapshot(old) for _ in range(10)))
+    for together in (1, 1, 8):
+        for gate in [await origin.held() for _ in range(together)]:
+            gate.set()
+    assert await calls == [1] * 10
+
+
 async def test_an_inner_lifetime_does_not_pass_up(cache, cached_row, origin):
     outer = around(cache, cached_row(cache, origin, ttl=0.01))
     await outer()

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from asynccache import LoadTimeout, keep_private
+from asynccache import LoadTimeout, keep_private, untracked
 from tests.helpers import (
     Origin,
     elsewhere,
@@ -239,12 +239,12 @@ async def test_a_background_refresh_is_apart_from_its_caller_and_backs_off(cache
     origin.query = lambda id: keep_private() or query(id)
 
     async def page():
-        value = await row()
+        with untracked():  # Or it would wait for the refresh.
+            value = await row()
         await until(lambda: origin.loads and cache.status().running_loads == 1)
         return value
 
-    assert await cache.get_or_load("page", page, ttl=60) == 1
-    assert cache.stats()["get_or_load"].unstored == {"stale_input": 1}, "and not private"
+    assert await cache.get_or_load("page", page, ttl=60) == await cache.get("page") == 1
     await settled(cache)
     assert await row() == 1
     await settled(cache)

@@ -111,9 +111,11 @@ class MemoryEntries(_Operations):
         return self._each(self._read, [(*names, *wanted)]) * len(names)
 
     async def stamp(
-        self, names: Sequence[bytes], tags: Tags, keep: float
+        self, names: Sequence[bytes], tags: Sequence[Tags], keep: float
     ) -> list[bytes | CacheError]:
-        return self._each(self._stamp, [(tags, keep)]) * len(names)
+        distinct = list(set(tags))
+        stamps = self._each(self._stamp, [(each, keep) for each in distinct])
+        return list(map(dict(zip(distinct, stamps, strict=True)).__getitem__, tags))
 
     async def put(self, rows: Sequence[Put]) -> list[bool | CacheError]:
         return self._each(self._put, rows)

@@ -50,9 +50,9 @@ class RedisEntries:
             return [error] * len(names)
 
     async def stamp(
-        self, names: Sequence[bytes], tags: Tags, keep: float
+        self, names: Sequence[bytes], tags: Sequence[Tags], keep: float
     ) -> list[bytes | CacheError]:
-        return (await self.jobs.stamp(names, [tags] * len(names), repeat(keep)))[0]
+        return (await self.jobs.stamp(names, tags, repeat(keep)))[0]
 
     async def put(self, rows: Sequence[Put]) -> list[bool | CacheError]:
         names, bodies, ttls, heads = zip(*rows, strict=True)

@@ -5,6 +5,7 @@ one that its own shard made, and tells whether that shard has failed over since.
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from asynccache._keys.names import Tags, Values, is_implicit
@@ -46,33 +47,46 @@ class PartitionedEntries(RedisEntries):
         return await self._read_apart({n: each.wanted for n, each in zip(names, tags, strict=True)})
 
     async def _read_apart(self, entries: Mapping[bytes, Values]) -> list[Reply | CacheError]:
-        wanted: dict[int, Values] = {}
+        """Entries often share their tags, so each distinct dict of those is dealt with once."""
+        wanted: dict[int, Values] = defaultdict(dict)
+        kinds = {id(tags): tags for tags in entries.values()}
+        implicit = {kind: dict.fromkeys(filter(is_implicit, it)) for kind, it in kinds.items()}
+        apart = {
+            kind: {tag: partition_of(tag) for tag in tags if tag not in implicit[kind]}
+            for kind, tags in kinds.items()
+        }
+        for places in apart.values():
+            for tag, partition in places.items():
+                wanted[partition][tag] = None
         for name, tags in entries.items():
-            beside = wanted.setdefault(partition_of(name), {})
-            beside[name] = None
-            for tag in tags:
-                place = beside if is_implicit(tag) else wanted.setdefault(partition_of(tag), {})
-                place[tag] = None
+            wanted[partition_of(name)] |= {name: None, **implicit[id(tags)]}
         replies = await self._cluster.read_each(wanted)
-        return [self._join(name, tags, replies) for name, tags in entries.items()]
 
-    def _join(
-        self, name: bytes, tags: Values, replies: Mapping[int, Reply | CacheError]
-    ) -> Reply | CacheError:
-        """One entry's reply. A version counts only as far as the server that gave it is trusted."""
-        own = replies[partition_of(name)]
-        if isinstance(own, CacheError):
-            return own
-        values = {name: own.values[name]}
-        for tag in tags:
-            reply = own if is_implicit(tag) else replies[partition_of(tag)]
-            if isinstance(reply, CacheError):
+        found = {kind: self._versions(places, replies) for kind, places in apart.items()}
+        joined: list[Reply | CacheError] = []
+        for name, tags in entries.items():
+            own, versions = replies[home := partition_of(name)], found[id(tags)]
+            beside = self._versions(dict.fromkeys(implicit[id(tags)], home), replies)
+            if isinstance(own, Reply) and isinstance(versions, dict) and isinstance(beside, dict):
+                values = {name: own.values[name], **beside, **versions}
+                joined.append(Reply(values, own.now, own.epoch, own.promoted))
+            else:
+                joined.append(versions if isinstance(versions, CacheError) else own)
+        return joined
+
+    def _versions(
+        self, places: Mapping[bytes, int], replies: Mapping[int, Reply | CacheError]
+    ) -> Values | CacheError:
+        """A version counts only as far as the server that gave it is trusted."""
+        versions: Values = {}
+        for tag, partition in places.items():
+            if isinstance(reply := replies[partition], CacheError):
                 return reply
             version = reply.values[tag]
             if version and not is_trusted(version, reply, self._trust_replicas):
                 version = distrusted(version)
-            values[tag] = version
-        return Reply(values, own.now, own.epoch, own.promoted)
+            versions[tag] = version
+        return versions
 
     async def delete(self, rows: Sequence[Delete]) -> list[bytes | CacheError]:
         outcomes = {name: await self._sweep(name, how) for name, how in rows if is_implicit(name)}
