@@ -3,16 +3,35 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from asynccache.cdc._config import Config
 from asynccache.cdc._rules import Rule
 from asynccache.cdc._source import Problem
 
-Listing = Callable[[str], Iterable[tuple[str, str] | Problem]]
-"""The tables of a schema, or with "" of the default one, each by its shortest and its full name."""
+
+class Found(NamedTuple):
+    schema: str
+    table: str
+    visible: bool
+    """Whether a query finds it without its schema."""
+
+    @property
+    def names(self) -> list[str]:
+        """What a config may call it, the shortest first."""
+        return [self.table] * self.visible + [f"{self.schema}.{self.table}"]
+
+    def matches(self, pattern: str) -> bool:
+        schema, _, table = pattern.rpartition(".")
+        if not (schema == self.schema if schema else self.visible):
+            return False
+        return bool(re.fullmatch(".*".join(map(re.escape, table.split("*"))), self.table))
 
 
-def expand(config: Config, tables_in: Listing) -> Iterator[Rule | Problem]:
+def expand(
+    config: Config, tables_in: Callable[[str], Iterable[Found | Problem]]
+) -> Iterator[Rule | Problem]:
+    """`tables_in` lists the tables of a schema, or with "" the visible ones."""
     yield from config.rules
     taken = {rule.table for rule in config.rules}
     for pattern in config.patterns:
@@ -20,7 +39,7 @@ def expand(config: Config, tables_in: Listing) -> Iterator[Rule | Problem]:
         for found in tables_in(pattern.locate("")[0]):
             if isinstance(found, Problem):
                 yield found
-            elif _matches([pattern.table], found):
+            elif found.matches(pattern.table):
                 matched.append(found)
         if not matched:
             yield Problem(
@@ -28,16 +47,7 @@ def expand(config: Config, tables_in: Listing) -> Iterator[Rule | Problem]:
                 "Correct it in database.tables, or create the tables first.",
                 hides_changes=False,
             )
-        for names in matched:
-            if taken.isdisjoint(names) and not _matches(config.excluded, names):
-                taken.update(names)
-                yield replace(pattern, table=names[0])
-
-
-def _matches(patterns: Iterable[str], names: tuple[str, str]) -> bool:
-    shortest, full = names
-    for pattern in patterns:
-        expression = "[^.]*".join(map(re.escape, pattern.split("*")))
-        if re.fullmatch(expression, full if "." in pattern else shortest):
-            return True
-    return False
+        for found in matched:
+            if taken.isdisjoint(found.names) and not any(map(found.matches, config.excluded)):
+                taken.update(found.names)
+                yield replace(pattern, table=found.names[0], place=(found.schema, found.table))

@@ -45,6 +45,8 @@ class Rule:
     table_tag: str | None = None
     follow_cascades: bool = False
     trust_primary_key: bool = False
+    place: tuple[str, str] | None = None
+    """The schema and name of a table that a pattern matched. Either may have a dot in it."""
 
     @property
     def has_templates(self) -> bool:
@@ -61,7 +63,7 @@ class Rule:
 
     def locate(self, default_schema: str) -> tuple[str, str]:
         schema, _, table = self.table.rpartition(".")
-        return schema or default_schema, table
+        return self.place or (schema or default_schema, table)
 
     def add_row(self, changes: Changes, row: Row) -> None:
         for templates, names in ((self.keys, changes.keys), (self.tags, changes.tags)):

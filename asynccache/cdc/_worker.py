@@ -43,6 +43,7 @@ class Worker:
         new_source(config)  # A bad URL or a missing driver is reported here, not from a task.
         self._cache = cache
         self._config = config
+        self._named_tables = {rule.table for rule in config.rules}
         self._checkpoints = Checkpoints(cache, config.name)
         self._progress = Progress()
         self._state: State = "stopped"
@@ -151,11 +152,15 @@ class Worker:
     def _refuse(self, problems: list[Problem]) -> None:
         if problems:
             listed = "\n\n".join(dict.fromkeys(map(str, problems)))
+            if {problem.table for problem in problems} - {None, *self._named_tables}:
+                listed += (
+                    "\n\nTo leave out a table that a pattern matches, add it to database.exclude."
+                )
             raise NotReady(f"{self._config.path}: the database is not ready.\n\n{listed}")
 
     async def _wait_to_lead(self, session: Session) -> None:
         """The lock is the database's: a full Redis grants none, yet goes on serving entries."""
-        name, tables = self._config.name, {rule.table for rule in self._config.rules}
+        name, tables = self._config.name, self._named_tables
         seen, suspect_at = None, monotonic() + 2 * SILENCE_SECONDS
         while not await session.call(session.source.lead):
             if self._state != "standby":

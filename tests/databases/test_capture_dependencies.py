@@ -222,6 +222,17 @@ async def test_a_pattern_follows_tables_as_they_come(db, start, reached):
     assert (found, worker.status().problems) == ({"1", "2"}, ())
 
 
+async def test_a_pattern_matches_any_name_and_repeats_no_section(db, start, reached):
+    table = "`Odd.100% {x}`" if db.kind == "mysql" else '"Odd.100% {x}"'
+    db(f"CREATE TABLE {table} (id int PRIMARY KEY)")
+    db.keep_old_values(table)
+    schema = db.name if db.kind == "mysql" else "public"
+    worker = await start(f'tables = ["*", "{schema}.t*"]\n[tables.{schema}.products]')
+    assert set(await worker.check()) == {f"{schema}.products", "Odd.100% {x}", "tasks", "tenants"}
+    readers = {n: by("id", n, table[1:-1]) for n in "12"}
+    assert await reached(worker, f"INSERT INTO {table} VALUES (1)", readers=readers) == {"1"}
+
+
 async def test_a_pattern_in_another_schema_and_one_that_matches_nothing(
     db, start, refusal, reached
 ):
@@ -303,6 +314,7 @@ async def test_the_default_replica_identity(db, start, refusal, reached):
     db("ALTER TABLE tasks REPLICA IDENTITY DEFAULT; ALTER TABLE tenants REPLICA IDENTITY DEFAULT")
     message = await refusal(EVERY_TABLE)
     assert (message.count("trust_primary_key = true"), message.count("IDENTITY FULL;")) == (1, 2)
+    assert "add it to database.exclude" in message
     worker = await start(EVERY_TABLE + "trust_primary_key = true")
     tenants = {"tenant 1", "tenant 2"}
     for statement, expected in [

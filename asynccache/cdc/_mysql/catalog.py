@@ -13,7 +13,7 @@ from asynccache.cdc import _spellings as spellings
 from asynccache.cdc._config import Config
 from asynccache.cdc._mysql.connection import DENIED, code
 from asynccache.cdc._mysql.statements import Name
-from asynccache.cdc._patterns import expand
+from asynccache.cdc._patterns import Found, expand
 from asynccache.cdc._rules import Rule
 from asynccache.cdc._source import (
     Inspection,
@@ -176,7 +176,7 @@ class SchemaCheck:
             hides_changes=False,
         )
 
-    def _tables_in(self, schema: str) -> Iterator[tuple[str, str] | Problem]:
+    def _tables_in(self, schema: str) -> Iterator[Found | Problem]:
         schema = schema or self._schema
         try:
             # Only an account that can see every table of a schema is told that one is absent.
@@ -190,9 +190,8 @@ class SchemaCheck:
                 )
             elif code(error) not in _NO_SUCH_TABLE:
                 raise
-        prefix = "" if schema == self._schema else f"{schema}."
         for (name,) in self._query(_TABLES, schema):
-            yield prefix + name, f"{schema}.{name}"
+            yield Found(schema, name, schema == self._schema)
 
     def _check_table(self, table: Table) -> Iterator[Problem]:
         rule = table.rule

@@ -11,7 +11,7 @@ from typing import Any
 
 from asynccache.cdc import _spellings as spellings
 from asynccache.cdc._config import Config
-from asynccache.cdc._patterns import expand
+from asynccache.cdc._patterns import Found, expand
 from asynccache.cdc._postgres import queries
 from asynccache.cdc._postgres.pgoutput import Watch
 from asynccache.cdc._rules import Rule
@@ -66,8 +66,7 @@ class SchemaCheck:
         self._untrusted: list[tuple[Rule, str, bool]] = []
         problems = self.inspection.problems
         problems += self._check_server()
-        rules = expand(config, lambda schema: query(queries.TABLES, schema=schema))
-        self.inspection.check(rules, self._check_table)
+        self.inspection.check(expand(config, self._tables_in), self._check_table)
         problems += self._check_trust()
         problems += self._check_publication()
 
@@ -121,6 +120,9 @@ class SchemaCheck:
                 f"ALTER ROLE {server.role} REPLICATION;",
                 hides_changes=False,
             )
+
+    def _tables_in(self, schema: str) -> list[Found]:
+        return [Found(*row) for row in self._query(queries.TABLES, schema=schema)]
 
     def _check_table(self, table: Table) -> Iterator[Problem]:
         rule = table.rule

@@ -5,6 +5,7 @@ See "Logical Replication Message Formats" in the PostgreSQL manual.
 
 import struct
 from collections.abc import Mapping, Sequence
+from types import EllipsisType
 from typing import NamedTuple
 
 from asynccache.cdc._rules import Changes, Rule
@@ -16,8 +17,10 @@ _NEW, _NULL, _UNCHANGED = b"Nnu"
 _short = struct.Struct(">H").unpack_from
 _int = struct.Struct(">I").unpack_from
 
-Cell = bytes | None | int
-"""A value's text, None for NULL, or `_UNCHANGED` for a large value that is not sent again."""
+Cell = bytes | EllipsisType | None
+"""A value's text, None for NULL, or `UNKNOWN` for a large value that is not sent again."""
+_ABSENT = -1
+"""The place of the `UNKNOWN` that ends each row of cells."""
 
 
 class Watch(NamedTuple):
@@ -35,11 +38,11 @@ class Column(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """Where a layout's keys are in the new and in the old row. None if one is not sent."""
+    """Where a layout's keys are in the new and in the old row."""
 
     layout: Layout
-    new: list[int | None]
-    old: list[int | None]
+    new: list[int]
+    old: list[int]
 
 
 class Decoder:
@@ -84,15 +87,15 @@ class Decoder:
         images = [first]
         if message[0] == _UPDATE and message[5] != _NEW:
             new, _ = _cells(message, end + 1)
-            images.append([a if b == _UNCHANGED else b for a, b in zip(first, new, strict=True)])
+            images.append([a if b is UNKNOWN else b for a, b in zip(first, new, strict=True)])
         if oid not in self._keys:
             self._keys[oid] = [_keys(watch.layout, columns) for watch in watches]
         # An update that leaves the replica identity as it was may come as the new row alone.
         for keys in self._keys[oid]:
             if message[0] != _INSERT:
-                changes.written.add((keys.layout, _pick(first, keys.old)))
+                changes.written.add((keys.layout, tuple([first[at] for at in keys.old])))
             if message[0] != _DELETE:
-                changes.written.add((keys.layout, _pick(images[-1], keys.new)))
+                changes.written.add((keys.layout, tuple([images[-1][at] for at in keys.new])))
         for rule, spells, _ in watches:
             try:
                 if message[0] != _INSERT and not all(columns[name].identity for name in spells):
@@ -111,17 +114,13 @@ def _keys(layout: Layout, columns: Mapping[str, Column]) -> Keys:
     found = [columns.get(name) for name in layout.keys]
     return Keys(
         layout.with_columns(columns),
-        [column.place if column else None for column in found],
-        [column.place if column and column.identity else None for column in found],
+        [column.place if column else _ABSENT for column in found],
+        [column.place if column and column.identity else _ABSENT for column in found],
     )
 
 
-def _pick(cells: Sequence[Cell], places: Sequence[int | None]) -> tuple[object, ...]:
-    return tuple([UNKNOWN if at is None or cells[at] == _UNCHANGED else cells[at] for at in places])
-
-
 def _value(cell: Cell, spell: Spell) -> Sequence[object]:
-    if isinstance(cell, int):
+    if cell is UNKNOWN:
         raise ValueError("The value was not sent")
     return NULL if cell is None else spell(cell.decode())
 
@@ -133,12 +132,13 @@ def _cells(message: bytes, at: int) -> tuple[list[Cell], int]:
     for _ in range(count):
         kind = message[at]
         if kind in (_NULL, _UNCHANGED):
-            cells.append(None if kind == _NULL else _UNCHANGED)
+            cells.append(None if kind == _NULL else UNKNOWN)
             at += 1
         else:
             start = at + 5
             at = start + _int(message, at + 1)[0]
             cells.append(message[start:at])
+    cells.append(UNKNOWN)
     return cells, at
 
 

@@ -40,8 +40,7 @@ WHERE relkind IN ('r', 'p') AND nspname NOT IN ('pg_catalog', 'information_schem
 """
 # Partitions are followed through their table, and an extension's tables are its own business.
 TABLES = """
-SELECT CASE WHEN pg_table_is_visible(c.oid) THEN relname::text ELSE nspname || '.' || relname END
-       AS shortest, nspname || '.' || relname AS qualified
+SELECT nspname, relname, pg_table_is_visible(c.oid)
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE relkind IN ('r', 'p') AND NOT relispartition AND nspname <> 'pg_catalog'
   AND (nspname = %(schema)s OR %(schema)s = '' AND pg_table_is_visible(c.oid))
