@@ -1,0 +1,96 @@
+"""What can be told of a statement without parsing it. In doubt it writes, to all that it names."""
+
+import re
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+LONGEST = 30_000
+"""A longer text is neither remembered nor parsed."""
+
+_VERB = re.compile(r"(?:[\s(;]|(?:--|#)[^\n]*+|/\*(?!M?!).*?\*/|/\*M?!\d*)*+(\w*)", re.DOTALL)
+_BOUNDARIES: dict[str, Literal["begin", "commit", "rollback"]] = {
+    "begin": "begin",
+    "start": "begin",
+    "commit": "commit",
+    "end": "commit",
+    "abort": "rollback",
+    "rollback": "rollback",
+}
+_READS = re.compile("select|table|values|with|declare|")
+_NO_ROWS = re.compile(
+    "analyze|checkpoint|close|deallocate|desc|describe|discard|explain|fetch|listen|lock|move"
+    "|notify|pragma|prepare|release|reset|savepoint|set|show|unlisten|unlock|use|vacuum|xa"
+)
+_MAY_ENCLOSE_A_WRITE = ("analyze", "explain", "with")
+_DEFINITIONS = ("alter", "attach", "create", "detach", "drop", "rename")
+_TEMPORARY = re.compile(r"\s+temp(?:orary)?\s+table\b", re.IGNORECASE)
+_WRITE = re.compile(
+    r"\b(?:insert\s+[\w\"`]|(?:merge|replace)\s+into\b|delete\s+(?:[\w.,]+\s+){0,9}from\b"
+    r"|truncate\s|(?<!for )(?<!key )update[\s\"`])",
+    re.IGNORECASE,
+)
+_END_OF_TARGETS = {
+    verb: re.compile(rf"\s(?:{words})[\s(]", re.IGNORECASE)
+    for verb, words in {"insert": "select|values", "update": "set", "delete": "where"}.items()
+}
+_WORD = re.compile(r"\w+")
+_CALL = re.compile(r"\b(\w++)[\"`]?\s*+\(")
+
+
+class Outline(NamedTuple):
+    words: frozenset[str]
+    calls: frozenset[str]
+    """They include the name of every function that it calls."""
+    reads: bool
+    targets: frozenset[str] | None
+    """They include the name of every table that it writes to. None if it does not write."""
+    may_delete: bool
+    defines: bool
+    """It changes the schema."""
+    boundary: Literal["begin", "commit", "rollback"] | None
+    sets_isolation: bool
+
+
+def outline_of(sql: str) -> Outline:
+    return _remembered(sql) if len(sql) <= LONGEST else _outline(sql)
+
+
+def _outline(sql: str) -> Outline:
+    start = _VERB.match(sql)
+    assert start, "the pattern matches the empty string"
+    verb, words = start[1].lower(), words_of(sql)
+    several = ";" in sql.rstrip("; \t\r\n")
+    reads = bool(_READS.fullmatch(verb))
+    harmless = reads or verb in _BOUNDARIES or bool(_NO_ROWS.fullmatch(verb))
+    targets: frozenset[str] | None = words
+    if harmless and not ((several or verb in _MAY_ENCLOSE_A_WRITE) and writes(sql)):
+        targets = None
+    elif verb in _END_OF_TARGETS and not several:
+        end = _END_OF_TARGETS[verb].search(sql, start.end())
+        targets = words_of(sql[: end.start()]) if end else words
+    elif verb == "create" and not several and _TEMPORARY.match(sql, start.end()):
+        targets = frozenset()
+    later = re.findall(r";\s*(\w+)", sql.lower()) if several else []
+    boundary = next(filter(None, map(_BOUNDARIES.get, [*later[-1:], verb])), None)
+    return Outline(
+        words,
+        frozenset(_CALL.findall(sql.lower())),
+        reads or several,
+        targets,
+        may_delete=not (targets or words).isdisjoint(("delete", "replace", "truncate")),
+        defines=bool(targets) and any(one in _DEFINITIONS for one in (verb, *later)),
+        boundary=None if boundary == "rollback" and "to" in words else boundary,
+        sets_isolation=not reads and any("isolation" in word for word in words),
+    )
+
+
+_remembered = lru_cache(2048)(_outline)
+
+
+def writes(code: str) -> bool:
+    """Whether a statement or a routine's body seems to have a write anywhere in it."""
+    return bool(_WRITE.search(code))
+
+
+def words_of(text: str) -> frozenset[str]:
+    return frozenset(_WORD.findall(text.lower()))
