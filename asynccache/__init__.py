@@ -1,5 +1,6 @@
 """Caching for async Python: one load per hot key, invalidation that wins, answers in an outage."""
 
+from asynccache import _guards
 from asynccache._api.cache import Cache
 from asynccache._api.redlock import Redlock
 from asynccache._api.templates import KeyTemplate, TagTemplate
@@ -57,3 +58,5 @@ __all__ = [
     "keep_private",
     "untracked",
 ]
+
+_guards.follow("sqlalchemy", "asynccache.sqlalchemy")

@@ -1,13 +1,17 @@
 """For an integration that sees what a loader reads, as `asynccache.sqlalchemy` does."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable
+from inspect import isfunction
+from typing import Any
 
+from asynccache._api.lifetime import Lifetime
 from asynccache._core import context
 from asynccache._core.waiters import Load
 from asynccache._keys.names import tag_name
 from asynccache._support.clock import monotonic
 
-__all__ = ["RunningLoad", "current_load", "now"]
+__all__ = ["RunningLoad", "current_load", "detached_loads", "in_sandbox", "now"]
 
 now = monotonic
 """The clock that moments are taken on. Test tools that freeze time leave it alone."""
@@ -35,6 +39,20 @@ class RunningLoad:
         owner = self._load.owner
         return owner in self._load.waiters and not (self.detached and owner.stale)
 
+    @property
+    def task(self) -> object:
+        return self._load.task
+
+    @property
+    def in_sandbox(self) -> bool:
+        return in_sandbox(self._level.cache)
+
+    @property
+    def notes(self) -> dict[object, Any]:
+        """For an integration's own use, during this run of the loader."""
+        notes: dict[object, Any] = vars(self._level).setdefault("notes", {})
+        return notes
+
     def depends_on(self, tags: Iterable[str]) -> None:
         """As `asynccache.depends_on`, for what is about to be read, or was read since `began`."""
         if loader := context.tracked():
@@ -48,8 +66,32 @@ class RunningLoad:
         self._level.reads.data_from = min(self._level.reads.data_from, moment)
 
     def borrows(self) -> None:
-        """It uses something of its caller's, so the function's later loads are not detached."""
+        """It uses something of its caller's, so the function's later loads are not detached.
+
+        If its caller is cancelled, this run is cancelled too, and has ended before the caller
+        goes on to its clean-up.
+        """
         self._load.policy.detach = False
+        woken, task = self._load.owner.signal, self._load.task
+        if not (self.detached and isinstance(woken, asyncio.Future) and task):
+            return
+        cancel = woken.cancel
+        reasons: list[object] = []
+
+        def cancel_loader(msg: object = None) -> bool:
+            if not reasons and not woken.done():
+                reasons.append(msg)
+                task.cancel()
+            return not woken.done()
+
+        async def release() -> None:
+            del woken.cancel
+            if reasons:
+                cancel(*reasons)
+
+        if not isfunction(cancel):  # It is still the future's own method.
+            woken.cancel = cancel_loader  # type: ignore[method-assign]
+            self._level.clean_ups = (release, *self._level.clean_ups)
 
     def at_end(self, clean_up: Callable[[], Awaitable[object]]) -> None:
         """Await this in the loader's task, however the loader ends."""
@@ -62,3 +104,16 @@ def current_load() -> RunningLoad | None:
         if isinstance(level.permit, Load):
             return RunningLoad(level, level.permit)
     return None
+
+
+def detached_loads() -> list[RunningLoad]:
+    """The enclosing loaders that run in tasks of their own, from the innermost."""
+    if not (within := context.current.get()):
+        return []
+    loads = (RunningLoad(at, at.permit) for at in within.levels() if isinstance(at.permit, Load))
+    return [load for load in loads if load.detached]
+
+
+def in_sandbox(cache: object) -> bool:
+    """Whether `asynccache.testing` has the cache."""
+    return getattr(cache, "_new_lifetime", Lifetime) is not Lifetime

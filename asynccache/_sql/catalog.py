@@ -15,7 +15,9 @@ from asynccache._sql.outline import words_of, writes
 
 _DYNAMIC = "execute"
 """Code with this word may touch anything. It also stands for code that is hidden."""
-_WHOLE_ROW = re.compile(r"\bnew\s*:?=|\binto\s+(?:strict\s+)?new\b(?!\.)|\breturn\s+(?!new\b|old\b|null\b)")
+_WHOLE_ROW = re.compile(
+    r"\bnew\s*:?=|\binto\s+(?:strict\s+)?new\b(?!\.)|\breturn\s+(?!new\b|old\b|null\b)"
+)
 
 
 class Cascade(NamedTuple):
@@ -111,7 +113,8 @@ class Catalog:
         """Where a view, a routine or a table's triggers lead, through further views and calls."""
         if (kind, name) not in self._reaches:
             tables: set[str] = set()
-            seen, found, whole = set(), {(kind, name)}, ""
+            seen: set[tuple[str, str]] = set()
+            found, whole = {(kind, name)}, ""
             while found := found - seen:
                 seen |= found
                 code = "\n".join(self.code[at].get(one, "") for at, one in found)

@@ -2,24 +2,29 @@
 
 import re
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
+
+Boundary: TypeAlias = Literal["begin", "commit", "rollback", "release", "lock"]
+"""A statement that may end a transaction."""
 
 LONGEST = 30_000
 """A longer text is neither remembered nor parsed."""
 
 _VERB = re.compile(r"(?:[\s(;]|(?:--|#)[^\n]*+|/\*(?!M?!).*?\*/|/\*M?!\d*)*+(\w*)", re.DOTALL)
-_BOUNDARIES: dict[str, Literal["begin", "commit", "rollback"]] = {
+_BOUNDARIES: dict[str, Boundary] = {
     "begin": "begin",
     "start": "begin",
     "commit": "commit",
     "end": "commit",
     "abort": "rollback",
     "rollback": "rollback",
+    "release": "release",
+    "lock": "lock",
 }
 _READS = re.compile("select|table|values|with|declare|")
 _NO_ROWS = re.compile(
-    "analyze|checkpoint|close|deallocate|desc|describe|discard|explain|fetch|listen|lock|move"
-    "|notify|pragma|prepare|release|reset|savepoint|set|show|unlisten|unlock|use|vacuum|xa"
+    "analyze|checkpoint|close|deallocate|desc|describe|discard|explain|fetch|listen|move"
+    "|notify|pragma|prepare|reset|savepoint|set|show|unlisten|unlock|use|vacuum|xa"
 )
 _MAY_ENCLOSE_A_WRITE = ("analyze", "explain", "with")
 _DEFINITIONS = ("alter", "attach", "create", "detach", "drop", "rename")
@@ -47,8 +52,17 @@ class Outline(NamedTuple):
     may_delete: bool
     defines: bool
     """It changes the schema."""
-    boundary: Literal["begin", "commit", "rollback"] | None
+    boundary: Boundary | None
     sets_isolation: bool
+
+    @property
+    def commits(self) -> bool:
+        """MySQL may commit the transaction before it."""
+        return self.defines or "truncate" in self.words
+
+    @property
+    def only_reads(self) -> bool:
+        return self.targets is None and not self.boundary and not self.sets_isolation
 
 
 def outline_of(sql: str) -> Outline:
@@ -80,7 +94,7 @@ def _outline(sql: str) -> Outline:
         may_delete=not (targets or words).isdisjoint(("delete", "replace", "truncate")),
         defines=bool(targets) and any(one in _DEFINITIONS for one in (verb, *later)),
         boundary=None if boundary == "rollback" and "to" in words else boundary,
-        sets_isolation=not reads and any("isolation" in word for word in words),
+        sets_isolation=verb in ("set", "begin", "start", "reset") and "isolation" in sql.lower(),
     )
 
 

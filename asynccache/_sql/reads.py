@@ -8,7 +8,7 @@ from asynccache._sql.catalog import Reach
 from asynccache._sql.schema import NO_KEYS, Arguments, Schema
 from asynccache._sql.statements import Parsed
 
-MOST_VALUES = 100
+_MOST_TAGS = 110
 """Of one table in one load. Each costs every hit a key, so beyond it the whole table counts."""
 
 
@@ -19,10 +19,8 @@ class Reader:
         self._tags: dict[str, set[str]] = defaultdict(set)
 
     def statement(
-        self, schema: Schema, parsed: Parsed | None, calls: Iterable[str], arguments: Arguments
+        self, schema: Schema, parsed: Parsed, calls: Iterable[str], arguments: Arguments
     ) -> set[str]:
-        if not parsed:
-            return tags.anything_read()
         found: set[str] = set()
         for table, bounds, may_be_cte in parsed.uses:
             if not may_be_cte:
@@ -45,7 +43,7 @@ class Reader:
         unique = ("id", *table.primary[: len(table.primary) == 1])
         for column in sorted(known, key=lambda one: (one not in unique, len(known[one]))):
             found = tags.rows_read(name, table.keys, column, known[column])
-            if found and len(found | self._tags[name]) <= MOST_VALUES + tags.MOST_BESIDE_VALUES:
+            if found and len(found | self._tags[name]) <= _MOST_TAGS:
                 self._tags[name] |= found
                 return found
         return tags.table_read(name)

@@ -4,10 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlglot import Dialect, TokenType, exp
-from sqlglot.tokens import Token
 
 from asynccache._sql.bounds import Bound, Value, bounds_in, value_of
 from asynccache._sql.outline import LONGEST
@@ -15,6 +14,8 @@ from asynccache._sql.placeholders import Slot, unified
 
 _REPLACE = re.compile(r"\s*replace\b", re.IGNORECASE)
 _PARSEABLE = re.compile(r"[\s(]*(?:select|with|values|table|insert|update|delete)\b", re.IGNORECASE)
+_ROW_IDS = frozenset(["rowid", "oid", "_rowid_", "_rowid"])
+"""Other names for an integer primary key."""
 _PLACEHOLDER = re.compile(r" :p(\d+) ")
 
 
@@ -47,8 +48,8 @@ class Write:
 class Parsed(NamedTuple):
     uses: list[Use]
     writes: list[Write]
-    functions: frozenset[str]
-    """Those that the parser has never heard of."""
+    names: frozenset[str]
+    """Its tables, and the functions that the parser has never heard of."""
 
 
 class Statement(NamedTuple):
@@ -98,7 +99,7 @@ class _Analysis:
             if isinstance(node, exp.Select | exp.Update | exp.Delete):
                 self._bounds |= bounds_in(node)
 
-    def result(self, text: str, tokens: list[Token], replaces: bool) -> Parsed | None:
+    def result(self, text: str, tokens: list[Any], replaces: bool) -> Parsed | None:
         tree = self._tree
         if tree.find(exp.Merge, exp.Command):
             return None
@@ -122,9 +123,12 @@ class _Analysis:
                     write.source = self._source(text, tokens)
                 if not self._trusted or (self._dialect == "mysql" and node.args.get("ignore")):
                     write.new = None  # With IGNORE, MySQL alters the values that do not fit.
+                if not _ROW_IDS.isdisjoint(write.new or ()):
+                    write.new = None
                 writes.append(write)
-        functions = frozenset(node.name.lower() for node in tree.find_all(exp.Anonymous))
-        return Parsed(uses, writes, functions)
+        names = {node.name.lower() for node in tree.find_all(exp.Anonymous)}
+        names.update(use.table for use in uses if not use.may_be_cte)
+        return Parsed(uses, writes, frozenset(names))
 
     def _change(self, node: exp.Update | exp.Delete) -> Write | None:
         """None if more than one table may be its target."""
@@ -161,7 +165,7 @@ class _Analysis:
             write.new = None if unknown else given | dict.fromkeys(assigned or ())
         return write
 
-    def _source(self, text: str, tokens: list[Token]) -> Source | None:
+    def _source(self, text: str, tokens: list[Any]) -> Source | None:
         """Only where the condition picks the same rows when it is asked twice."""
         tree = self._tree
         where = tree.args.get("where")

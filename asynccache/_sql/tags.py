@@ -25,6 +25,7 @@ reading by it needs no marks. Nor does a writer that sees every column, as chang
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
 from functools import lru_cache
@@ -107,6 +108,16 @@ def table_changed(table: str) -> set[str]:
 def anything_changed() -> set[str]:
     """The tags to invalidate when any table may have changed."""
     return {ALL}
+
+
+def bounded(tags: set[str]) -> set[str]:
+    """Several writes' tags, with a column's own in place of more than `MOST_VALUES` values."""
+    columns: dict[str, list[str]] = defaultdict(list)
+    for tag in tags:
+        if tag.startswith("sql.") and "=" in tag:
+            columns[f"{tag.rpartition('=')[0]}?"].append(tag)
+    wide = {tag for tag, values in columns.items() if tag in tags or len(values) > MOST_VALUES}
+    return tags.difference(*(columns[tag] for tag in wide)) | wide
 
 
 # For readers

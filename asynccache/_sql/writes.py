@@ -16,11 +16,12 @@ _SETS_PER_QUERY = 100
 
 Known: TypeAlias = Mapping[str, Sequence[object]]
 """For some columns, every value that they have in some rows."""
+_NOTHING: Known = {}
 
 
 class Change(NamedTuple):
     table: str
-    values: Known = {}
+    values: Known = _NOTHING
     """Both old and new."""
     deletes: bool = True
     updates: Iterable[str] | None = None
@@ -35,7 +36,7 @@ class Execution:
     """
 
     rowcount = -1
-    generated: Known = {}  # noqa: RUF012
+    generated = _NOTHING
     """The primary keys of the rows that it inserted."""
 
     def __init__(self, schema: Schema, write: Write, arguments: Arguments) -> None:
@@ -73,6 +74,15 @@ class Execution:
                 pieces.append(") OR (")
             yield for_driver([*pieces[:-1], f") {lock}"], style)
 
+    @property
+    def deletes(self) -> bool:
+        return self._write.deletes
+
+    @property
+    def target(self) -> str:
+        """The table of its look-ups, as the statement has it."""
+        return self._write.source.table if self._write.source else ""
+
     def found(self, rows: Iterable[Sequence[Any]]) -> None:
         self._found = [*(self._found or ()), *rows]
 
@@ -80,12 +90,16 @@ class Execution:
         write, old = self._write, self._old_values()
         values = {}
         for name, new in self._new.items():
-            if write.inserts and not self._inserts_as_given(name):
-                new = list(self.generated[name]) if name in self.generated else None
+            if write.inserts and not self._is_stored_as_given(name, new):
+                new = list(self.generated.get(name, ())) if write.old is None else []
+                plain = new and all(map(self._table.keys[name].holds, new))
+                new = new if plain and self._is_stored_as_given(name, new) else None
             before = [] if write.old is None else old.get(name)
             if new is not None and before is not None:
                 values[name] = [*before, *new]
-        updates: Iterable[str] | None = () if write.old is None else write.new
+        updates: Iterable[str] | None = write.new
+        if write.inserts:
+            updates = () if write.old is None else None
         return changed(self._schema, [Change(write.table, values, write.deletes, updates)])
 
     def _old_values(self) -> Known:
@@ -101,8 +115,8 @@ class Execution:
             if all(row[index] is None or key.holds(row[index]) for row in rows)
         }
 
-    def _inserts_as_given(self, name: str) -> bool:
-        table, catalog, given = self._write.table, self._schema.catalog, self._new[name]
+    def _is_stored_as_given(self, name: str, given: list[object] | None) -> bool:
+        table, catalog = self._write.table, self._schema.catalog
         if given is None:
             return False
         if not given:

@@ -1,13 +1,14 @@
-"""Invalidation that follows SQLAlchemy's transactions, for `AsyncSession` and `Session`.
+"""Dependencies and invalidation that follow SQLAlchemy's queries and transactions.
 
-Importing this also keeps uncommitted rows out of the cache: a loader that uses a session or a
-connection with uncommitted writes neither stores nor shares its result.
+asynccache imports this by itself in any program that imports SQLAlchemy, since it also has the
+guards that keep uncommitted and old rows out of the cache.
 """
 
 from asynccache.sqlalchemy import _hooks
 from asynccache.sqlalchemy._ledger import invalidate_on_commit
 from asynccache.sqlalchemy._rules import table_tag, watch
+from asynccache.sqlalchemy._track import track
 
-__all__ = ["invalidate_on_commit", "table_tag", "watch"]
+__all__ = ["invalidate_on_commit", "table_tag", "track", "watch"]
 
 _hooks.install()

@@ -81,7 +81,7 @@ class Flush:
         self, connection: Connection, mapper: Mapper[Any], identities: list[Identity], lock: bool
     ) -> set[Identity]:
         """Owe the keys and tags of these rows as they are now. Returns those that exist."""
-        rows = _rows(connection, mapper, identities, lock)
+        rows = rows_of(connection, mapper, identities, lock)
         self._owe_rows(mapper, rows.values())
         return set(rows)
 
@@ -104,10 +104,10 @@ class Flush:
                 wanted.update(state.identity for state in dirty if state.mapper is mapper)
                 wanted -= self._old[mapper, connection]
             known.update({one: {} for one in wanted})  # Also if it cannot be read.
-            known.update(_rows(connection, mapper, list(wanted), lock=False))
+            known.update(rows_of(connection, mapper, list(wanted), lock=False))
 
 
-def _rows(
+def rows_of(
     connection: Connection, mapper: Mapper[Any], identities: list[Identity], lock: bool
 ) -> Rows:
     """The values that the rules need, for those of the rows that exist."""
@@ -118,7 +118,7 @@ def _rows(
 
 
 def _rules_for(mapper: Mapper[Any]) -> list[Rule]:
-    return [rule for rule in rules if issubclass(mapper.class_, rule.model)]
+    return [rule for rule in rules if rule.covers(mapper)]
 
 
 def _read(

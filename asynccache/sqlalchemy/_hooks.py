@@ -1,144 +1,291 @@
 """The listeners that follow every session, mapper and engine.
 
-Writes are noticed where the SQL meets the driver, so it makes no difference whether they came from
-a flush, a bulk statement, `text()` or the session's connection.
+Statements are noticed where the SQL meets the driver, so it makes no difference whether they came
+from a flush, a bulk statement, `text()` or a bare connection.
 """
 
-import functools
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
 
-from sqlalchemy import Connection, Engine, event
-from sqlalchemy.orm import Mapper, ORMExecuteState, Session, SessionTransaction, object_session
+from sqlalchemy import Connection, CursorResult, Engine, RootTransaction, event, inspect
+from sqlalchemy.orm import Mapper, Session, SessionTransaction
+from sqlalchemy.util import ScopedRegistry
 
 from asynccache import keep_private
+from asynccache._sql.outline import Outline, outline_of
+from asynccache.sqlalchemy import _borrowing, _held, _track, _watching
+from asynccache.sqlalchemy._debts import Debts
 from asynccache.sqlalchemy._flush import Flush
-from asynccache.sqlalchemy._ledger import Ledger
+from asynccache.sqlalchemy._ledger import Ledger, sessions_on
 from asynccache.sqlalchemy._rules import rules
-from asynccache.sqlalchemy._statements import Write, write_of
+from asynccache.sqlalchemy._transactions import (
+    Transaction,
+    autocommits,
+    isolation_was_set,
+    open_on,
+)
+from asynccache.tracking import RunningLoad, current_load, detached_loads, in_sandbox, now
 
-_sessions: WeakKeyDictionary[Connection, WeakSet[Session]] = WeakKeyDictionary()
-_uncommitted: WeakSet[Connection] = WeakSet()
+_IdentityMap: Any = type(Session().identity_map)
+
+PRIVATE = [
+    (Connection, "_is_autocommit_isolation"),
+    (Session, "_autobegin_t"),
+    (Session, "_is_clean"),
+    (ScopedRegistry, "__call__"),
+    (_IdentityMap, "all_states"),
+    (_IdentityMap, "get"),
+]
+"""All that is used of SQLAlchemy's classes beyond their public interface."""
 
 
 def install() -> None:
-    event.listen(Engine, "before_cursor_execute", _before_statement)
-    event.listen(Engine, "commit", _before_commit)
-    event.listen(Engine, "commit_twophase", _before_commit)
-    event.listen(Engine, "rollback", _before_rollback)
-    event.listen(Engine, "rollback_twophase", _before_rollback)
-    event.listen(Session, "after_begin", _after_begin)
-    event.listen(Session, "do_orm_execute", _before_query)
-    event.listen(Session, "after_flush", _after_flush)
-    event.listen(Session, "after_commit", _after_commit)
-    event.listen(Session, "after_transaction_end", _after_end)
-    event.listen(Mapper, "before_insert", _before_save)
-    event.listen(Mapper, "before_update", _before_save)
-    event.listen(Mapper, "before_delete", _before_delete)
-    event.listen(Mapper, "after_configured", _after_configured)
-
-    # `session.get` and many-to-one attributes answer from the identity map with no SQL and no
-    # event. This method, which SQLAlchemy documents for subclasses, is the one way there.
-    lookup = Session._identity_lookup
-
-    @functools.wraps(lookup)
-    def guarded_lookup(session: Session, *args: Any, **kwargs: Any) -> Any:
-        _guard(session)
-        return lookup(session, *args, **kwargs)
-
-    Session._identity_lookup = guarded_lookup  # type: ignore[method-assign, assignment]
-
-
-# Keeping uncommitted rows private
-
-
-def _guard(session: Session) -> None:
-    ledger = session.info.get(Ledger)
-    if (ledger and ledger.wrote) or not session._is_clean() or session.bind in _uncommitted:
-        keep_private()
+    for owner, name in PRIVATE:
+        getattr(owner, name)  # So that a version without one changes nothing.
+    listeners: list[tuple[type, str, Callable[..., Any]]] = [
+        (Engine, "engine_connect", _borrowing.made),
+        (Engine, "begin", _begin),
+        (Engine, "begin_twophase", _begin),
+        (Engine, "do_execute", _before_one),
+        (Engine, "do_execute_no_params", _before_bare),
+        (Engine, "do_executemany", _before_statement),
+        (Engine, "after_cursor_execute", _after_statement),
+        (Engine, "after_execute", _after_execute),
+        (Engine, "savepoint", _savepoint),
+        (Engine, "release_savepoint", partial(_end_savepoint, released=True)),
+        (Engine, "rollback_savepoint", partial(_end_savepoint, released=False)),
+        (Engine, "rollback", _rollback),
+        (Engine, "rollback_twophase", _rollback),
+        (Session, "after_begin", _session_began),
+        (Session, "before_commit", _session_commits),
+        (Session, "after_commit", _session_committed),
+        (Session, "after_transaction_end", _session_ended),
+        (Session, "after_flush", _watching.after_flush),
+        (Session, "detached_to_persistent", _held.attached),
+        (Mapper, "before_insert", _watching.before_save),
+        (Mapper, "before_update", _watching.before_save),
+        (Mapper, "before_delete", _watching.before_delete),
+        (Mapper, "after_configured", _watching.after_configured),
+    ]
+    for target, name, listener in listeners:
+        event.listen(target, name, listener)
+    _wrap_methods()
 
 
-def _before_query(state: ORMExecuteState) -> None:
-    _guard(state.session)  # Without autoflush, a query still returns the changed objects.
+def _wrap_methods() -> None:
+    """For the moments that have no event."""
+    commit, create, begin = RootTransaction.commit, Session.__init__, Session._autobegin_t
+    get, scoped = _IdentityMap.get, ScopedRegistry.__call__
+
+    def after_commit(transaction: RootTransaction) -> None:  # The event comes before it.
+        is_active = transaction.is_active
+        try:
+            commit(transaction)
+        finally:
+            if is_active:
+                _committed(transaction.connection)
+
+    def after_create(session: Session, *args: Any, **kwargs: Any) -> None:
+        create(session, *args, **kwargs)
+        _borrowing.made(session)
+
+    def before_use(session: Session, *args: Any, **kwargs: Any) -> SessionTransaction:
+        _borrowing.use(session)
+        return begin(session, *args, **kwargs)
+
+    def from_identity_map(objects: object, key: Any, default: Any = None) -> Any:
+        found = get(objects, key, default)
+        if found is not default and (load := current_load()):
+            _held.used(inspect(found), load)
+        return found
+
+    def from_scope(scope: ScopedRegistry[Any]) -> Any:
+        loads = detached_loads()
+        return (
+            _borrowing.from_scope(scope, partial(scoped, scope), loads) if loads else scoped(scope)
+        )
+
+    wrappers: list[tuple[type, str, Callable[..., Any]]] = [
+        (RootTransaction, "commit", after_commit),
+        (Session, "__init__", after_create),
+        (Session, "_autobegin_t", before_use),
+        (_IdentityMap, "get", from_identity_map),
+        (ScopedRegistry, "__call__", from_scope),
+    ]
+    for owner, name, wrapper in wrappers:
+        setattr(owner, name, wraps(getattr(owner, name))(wrapper))
 
 
-def _before_statement(
+# Statements
+
+
+def _before_one(cursor: Any, sql: str, parameters: Any, context: Any) -> None:
+    _before_statement(cursor, sql, (parameters,), context)
+
+
+def _before_bare(cursor: Any, sql: str, context: Any) -> None:
+    _before_statement(cursor, sql, ((),), context)
+
+
+def _before_statement(cursor: Any, sql: str, sets: Sequence[Any], context: Any) -> None:
+    outline, load, tracker = outline_of(sql), current_load(), _track.tracker
+    if context is None or (outline.only_reads and not load and not (tracker and outline.calls)):
+        return
+    connection: Connection = context.root_connection
+    if connection not in open_on and not connection.in_transaction():
+        return  # The dialect is getting to know the server.
+    if load:
+        _borrowing.use(connection)
+    if outline.sets_isolation:
+        isolation_was_set(connection)
+    if outline.boundary:
+        Transaction.of(connection).boundary = outline.boundary
+    if outline.targets is not None or (tracker and tracker.calls_a_writer(connection, outline)):
+        _write(connection, context, sql, outline, sets)
+    elif load and outline.reads:
+        _read(connection, load, sql, outline, sets)
+
+
+def _read(
+    connection: Connection, load: RunningLoad, sql: str, outline: Outline, sets: Sequence[Any]
+) -> None:
+    for session in sessions_on(connection):
+        _held.guard(session, load)
+    Transaction.of(connection).guard(connection, load)
+    if rules:
+        load.depends_on(rule.bulk_tag for rule in rules if rule.is_read_by(outline))
+    if tracker := _track.tracker:
+        tracker.read(connection, load, sql, outline, sets)
+
+
+def _write(
+    connection: Connection, context: Any, sql: str, outline: Outline, sets: Sequence[Any]
+) -> None:
+    keep_private()
+    if rules:
+        _watching.statement(connection, outline, context)
+    if tracker := _track.tracker:
+        tracker.write(connection, context, sql, outline, sets)
+    Transaction.of(connection).begin_write(connection, outline)
+    for session in sessions_on(connection):
+        Ledger.of(session).wrote = True
+
+
+def _after_statement(
     connection: Connection, cursor: Any, sql: str, parameters: Any, context: Any, many: bool
 ) -> None:
-    if write := write_of(sql):
-        _uncommitted.add(connection)
-        for session in _sessions_on(connection):
-            _record(session, connection, write, context)
-    if connection in _uncommitted:
-        keep_private()
+    if (transaction := open_on.get(connection)) and (transaction.writing or transaction.boundary):
+        if transaction.unsettled and transaction.unsettled.context is context:
+            transaction.unsettled.counted(cursor.rowcount)
+        if context is None or context.compiled is None:  # Then `after_execute` does not follow.
+            _ended_statement(connection, transaction)
 
 
-# Following transactions
+def _after_execute(
+    connection: Connection, statement: Any, many: Any, one: Any, options: Any, result: Any
+) -> None:
+    if (transaction := open_on.get(connection)) and (transaction.writing or transaction.boundary):
+        unsettled = transaction.unsettled
+        if unsettled and isinstance(result, CursorResult) and unsettled.context is result.context:
+            unsettled.inserted(result)
+        _ended_statement(connection, transaction)
 
 
-def _sessions_on(connection: Connection) -> list[Session]:
-    """One, unless the application binds several sessions to a connection of its own."""
-    return [session for session in _sessions.get(connection, ()) if session.in_transaction()]
+def _ended_statement(connection: Connection, transaction: Transaction) -> None:
+    """Deliver what the statement has committed by itself."""
+    write, boundary = transaction.writing, transaction.boundary
+    transaction.writing = transaction.boundary = None
+    transaction.settle()
+    if boundary in ("begin", "commit", "rollback"):
+        transaction.is_explicit = boundary == "begin"
+    name = connection.dialect.name
+    sqlite, mysql = name == "sqlite", name in ("mysql", "mariadb")
+    if boundary == "commit" or (
+        (sqlite or not transaction.is_explicit) and autocommits(connection)
+    ):
+        for session in sessions_on(connection) if transaction.wrote else ():
+            Ledger.of(session).may_have_committed = True
+        due = transaction.committed()
+        if sqlite and write and "returning" in write.words:  # It ends with its last row.
+            transaction.again.add(due)
+        due.deliver()
+    elif mysql and (boundary in ("begin", "lock") or (write and write.commits)):
+        transaction.send_early()  # MySQL commits before these.
+    elif write and transaction.pretended_at and not sessions_on(connection):
+        transaction.send_early(in_sandbox)  # A test writes on its fixture's connection.
+        transaction.pretend_commit()
 
 
-def _after_begin(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
-    _sessions.setdefault(connection, WeakSet()).add(session)
+# Connections' transactions
 
 
-def _before_commit(connection: Connection, *_: Any) -> None:
-    _uncommitted.discard(connection)
-    for session in _sessions_on(connection):
-        Ledger.of(session).may_have_committed = True
+def _begin(connection: Connection, *_: Any) -> None:
+    open_on[connection] = Transaction(now())
+    if tracker := _track.tracker:
+        tracker.began(connection)
 
 
-def _before_rollback(connection: Connection, *_: Any) -> None:
-    _uncommitted.discard(connection)
+def _savepoint(connection: Connection, name: object) -> None:
+    Transaction.of(connection).begin_savepoint()
 
 
-def _after_commit(session: Session) -> None:
+def _end_savepoint(connection: Connection, *_: Any, released: bool) -> None:
+    Transaction.of(connection).end_savepoint(released=released)
+
+
+def _committed(connection: Connection) -> None:
+    """Also after a COMMIT that failed or was cancelled, since it may still take effect."""
+    transaction = Transaction.of(connection)
+    due = transaction.committed()
+    transaction.end(connection)
+    ledgers = [Ledger.of(session) for session in sessions_on(connection)]
+    for ledger in ledgers:
+        ledger.may_have_committed = True
+        if not ledger.is_committing:
+            due.add(ledger.owed())
+    _hand_over(due, [ledger for ledger in ledgers if ledger.is_committing])
+
+
+def _rollback(connection: Connection, *_: Any) -> None:
+    if transaction := open_on.get(connection):
+        # A statement that failed or was cancelled may have committed some of its rows.
+        partly = transaction.writing and transaction.autocommits
+        due = transaction.committed() if partly else transaction.again
+        transaction.end(connection)
+        if due:
+            _hand_over(due, [Ledger.of(session) for session in sessions_on(connection)])
+
+
+def _hand_over(due: Debts, ledgers: list[Ledger]) -> None:
+    if ledgers:
+        ledgers[0].due.add(due)
+    else:
+        due.deliver()
+
+
+# Sessions' transactions
+
+
+def _session_began(session: Session, _: SessionTransaction, connection: Connection) -> None:
+    ledger, transaction = Ledger.of(session), Transaction.of(connection)
+    _held.began(session, transaction, connection.dialect, is_first=not ledger.transactions)
+    ledger.join(session, connection, transaction)
+
+
+def _session_commits(session: Session) -> None:
+    if not session.in_nested_transaction():
+        Ledger.of(session).is_committing = True
+
+
+def _session_committed(session: Session) -> None:
     Ledger.of(session).committed()
 
 
-def _after_end(session: Session, transaction: SessionTransaction) -> None:
+def _session_ended(session: Session, transaction: SessionTransaction) -> None:
     session.info.pop(Flush, None)  # If it failed.
-    if ledger := session.info.get(Ledger):
-        ledger.ended(transaction)
-
-
-# Applying the rules
-
-
-def _record(session: Session, connection: Connection, write: Write, context: Any) -> None:
-    ledger = Ledger.of(session)
-    ledger.wrote = True
-    ledger.may_have_committed |= connection._is_autocommit_isolation()
-    # A flush gives its statements a cache of their own, which those of a listener inside it lack.
-    flush = session.info.get(Flush)
-    own = flush and context and "compiled_cache" in context.execution_options
-    followed = flush.bases if flush and own else ()
-    for rule in rules:
-        if (rule.base not in followed and rule.is_target_of(write)) or rule.is_cascaded_by(write):
-            rule.owe_table(ledger)
-
-
-def _before_save(
-    mapper: Mapper[Any], connection: Connection, instance: object, deleting: bool = False
-) -> None:
-    watched = any(rule.base is mapper.base_mapper for rule in rules)
-    if watched and (session := object_session(instance)):
-        flush = session.info.get(Flush) or session.info.setdefault(Flush, Flush(session))
-        flush.before_row(connection, instance, deleting)
-
-
-def _before_delete(mapper: Mapper[Any], connection: Connection, instance: object) -> None:
-    _before_save(mapper, connection, instance, deleting=True)
-
-
-def _after_flush(session: Session, context: Any) -> None:
-    if flush := session.info.pop(Flush, None):
-        flush.finish()
-
-
-def _after_configured() -> None:
-    for rule in rules:
-        rule.forget_tables()  # A subclass may have brought a table of its own.
+    if transaction.nested:
+        Ledger.of(session).savepoint_ended(transaction)
+    elif transaction.parent is None and (ledger := session.info.pop(Ledger, None)):
+        _held.ended(session, ledger)
+        ledger.ended()

@@ -1,101 +1,99 @@
 """What a session's transaction owes the caches, and its delivery once the transaction ends."""
 
-import logging
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary, ref
 
-from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
+from sqlalchemy import Connection
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session
-from sqlalchemy.util.concurrency import await_only, in_greenlet
 
-from asynccache import Cache, CacheUnavailable, KeyTemplate, Misconfigured
+from asynccache import Cache
+from asynccache.sqlalchemy._debts import Debts, Tag
+from asynccache.sqlalchemy._transactions import Transaction
+from asynccache.tracking import in_sandbox
 
-log = logging.getLogger("asynccache")
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
 
-Tag: TypeAlias = str | KeyTemplate
+_sessions: WeakKeyDictionary[Connection, list[ref[Session]]] = WeakKeyDictionary()
 
 
-@dataclass
-class Debt:
-    keys: set[str] = field(default_factory=set)
-    tags: set[Tag] = field(default_factory=set)
+def sessions_on(connection: Connection) -> list[Session]:
+    """One, unless the application binds several sessions to a connection of its own."""
+    sessions = (one() for one in _sessions.get(connection, ()))
+    return [session for session in sessions if session is not None and session.in_transaction()]
 
 
 class Ledger:
     """Lives in `session.info` until the outermost transaction ends."""
 
+    wrote = False
+    is_committing = False
+    may_have_committed = False
+    """A COMMIT that fails or is cancelled may still take effect."""
+
     def __init__(self, session: Session) -> None:
-        self._session = session
-        self._debts: dict[SessionTransaction | None, dict[Cache, Debt]] = {}
+        self._session = ref(session)
+        self._debts: dict[SessionTransaction | None, Debts] = {}
         """By savepoint, with None for the outermost transaction."""
-        self.wrote = False
-        self.may_have_committed = False
-        """Set before COMMIT is sent: one that fails or is cancelled may still take effect."""
+        self.due = Debts()
+        """Its connections' debts. They wait until those are back in the pool."""
+        self.transactions: dict[Transaction, ref[Connection]] = {}
 
     @classmethod
     def of(cls, session: Session) -> "Ledger":
         ledger: Ledger = session.info.get(cls) or session.info.setdefault(cls, cls(session))
         return ledger
 
+    def join(self, session: Session, connection: Connection, transaction: Transaction) -> None:
+        if transaction not in self.transactions:
+            self.transactions[transaction] = ref(connection)
+            others = [one for one in sessions_on(connection) if one is not session]
+            _sessions[connection] = [*map(ref, others), ref(session)]
+            if transaction.wrote and not any(Ledger.of(one).wrote for one in others):
+                transaction.pretend_commit()  # What a test's fixture has put there.
+
     def owe(self, cache: Cache, keys: Iterable[str], tags: Iterable[Tag]) -> None:
-        self._add(self._session.get_nested_transaction(), cache, keys, tags)
+        self._debts.setdefault(self._savepoint(), Debts()).owe(cache, keys, tags)
+
+    def owed(self) -> Debts:
+        return Debts().add(*self._debts.values())
 
     def committed(self) -> None:
         """A released savepoint's debts become those of the transaction around it."""
-        savepoint = self._session.get_nested_transaction()
+        savepoint = self._savepoint()
         if savepoint is None:
             self.may_have_committed = True
-            return
-        outer = savepoint.parent
-        while outer and not outer.nested:
-            outer = outer.parent
-        for cache, debt in self._debts.pop(savepoint, {}).items():
-            self._add(outer, cache, debt.keys, debt.tags)
+        elif debts := self._debts.pop(savepoint, None):
+            outer = savepoint.parent
+            while outer and not outer.nested:
+                outer = outer.parent
+            self._debts.setdefault(outer, Debts()).add(debts)
 
-    def ended(self, transaction: SessionTransaction) -> None:
-        if transaction.nested:
-            self._debts.pop(transaction, None)
-        elif transaction.parent is None:
-            del self._session.info[Ledger]
-            if self.may_have_committed:
-                _deliver(self._debts.get(None, {}))
+    def savepoint_ended(self, savepoint: SessionTransaction) -> None:
+        self._debts.pop(savepoint, None)
 
-    def _add(
-        self, at: SessionTransaction | None, cache: Cache, keys: Iterable[str], tags: Iterable[Tag]
-    ) -> None:
-        debt = self._debts.setdefault(at, defaultdict(Debt))[cache]
-        debt.keys.update(keys)
-        debt.tags.update(tags)
+    def ended(self) -> None:
+        own = self._debts.get(None)
+        if own and self.may_have_committed:
+            self.due.add(own)
+        # Those that are still open are not the session's own, so the real commit is yet to come.
+        outer = {one: bound() for one, bound in self.transactions.items() if one.is_open}
+        for transaction in outer if own else ():
+            transaction.again.add(self.owed())
+        self.due.deliver()
+        for transaction, connection in outer.items():
+            if connection and not any(Ledger.of(one).wrote for one in sessions_on(connection)):
+                transaction.send_early(bool if self.may_have_committed else in_sandbox)
+                transaction.pretend_commit()
 
-
-def _deliver(debts: dict[Cache, Debt]) -> None:
-    """Confirm or queue each. The data is committed, so a fault here must not look like failure."""
-    try:
-        while debts:
-            cache, debt = debts.popitem()
-            try:
-                if in_greenlet():  # Under an AsyncSession, whose caller can wait without blocking.
-                    await_only(_invalidate(cache, debt))
-                else:
-                    cache.invalidate_sync(*debt.keys, tags=debt.tags)
-            except CacheUnavailable:
-                pass  # It stays queued, and the cache has logged the outage.
-            except Misconfigured as error:
-                log.error("A commit's invalidations were not delivered: %s", error)
-    finally:
-        for cache, debt in debts.items():  # Left by a cancellation.
-            cache.invalidate_soon(*debt.keys, tags=debt.tags)
-
-
-async def _invalidate(cache: Cache, debt: Debt) -> None:
-    async with cache.invalidating(*debt.keys, tags=debt.tags):
-        pass  # Its exit sends keys and tags together, and survives cancellation.
+    def _savepoint(self) -> SessionTransaction | None:
+        session = self._session()
+        return None if session is None else session.get_nested_transaction()
 
 
 def invalidate_on_commit(
-    session: AsyncSession | Session | async_scoped_session[Any] | scoped_session[Any],
+    session: "AsyncSession | Session | async_scoped_session[Any] | scoped_session[Any]",
     cache: Cache,
     *keys: str,
     tags: Iterable[str] = (),
@@ -104,17 +102,16 @@ def invalidate_on_commit(
 
     Inside a savepoint, they are also forgotten if that savepoint is rolled back.
     """
-    if isinstance(session, async_scoped_session | scoped_session):
-        session = session()
-    if isinstance(session, AsyncSession):
-        session = session.sync_session
-    if not isinstance(session, Session):
+    # By their attributes, since the asyncio classes cannot be imported without greenlet.
+    found: Any = session
+    found = found() if hasattr(found, "session_factory") else found
+    if not isinstance(found := getattr(found, "sync_session", found), Session):
         raise TypeError(
             f"session must be a Session or an AsyncSession, not {type(session).__name__}. "
             "Around a plain connection's transaction, use cache.invalidating(...)."
         )
     check_cache(cache)
-    Ledger.of(session).owe(cache, texts("keys", keys), texts("tags", tags))
+    Ledger.of(found).owe(cache, texts("keys", keys), texts("tags", tags))
 
 
 def check_cache(cache: object) -> None:

@@ -1,99 +1,187 @@
 """Rules that map a model's rows to keys and tags."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from decimal import Decimal
 from functools import cached_property
-from typing import Any
+from itertools import islice, product
+from typing import Any, NamedTuple, Protocol
 
-from sqlalchemy import inspect
+from sqlalchemy import ARRAY, JSON, PickleType, Table, inspect
 from sqlalchemy.exc import NoReferenceError
 from sqlalchemy.orm import Mapper
 from sqlalchemy.sql.expression import TableClause
+from sqlalchemy.sql.util import find_tables
 
 from asynccache import Cache, KeyTemplate, TagTemplate
-from asynccache.sqlalchemy._ledger import Ledger, check_cache, texts
-from asynccache.sqlalchemy._statements import Write, words_of
+from asynccache._sql.outline import Outline, words_of
+from asynccache.sqlalchemy._debts import Tag
+from asynccache.sqlalchemy._ledger import check_cache, texts
+
+log = logging.getLogger("asynccache")
+
+_MOST_PLACES = 8
+_MOST_SPELLINGS = 200
+
+
+class Debtor(Protocol):
+    def owe(self, cache: Cache, keys: Iterable[str], tags: Iterable[Tag]) -> None: ...
+
+
+class _Tables(NamedTuple):
+    own: set[TableClause]
+    links: set[TableClause]
+    """The association tables of its relationships."""
+    above: set[TableClause]
+    """Those from which a delete cascades into the others."""
 
 
 class Rule:
-    def __init__(self, model: type[Any], cache: Cache, keys: list[str], tags: list[str]) -> None:
-        self.model = model
+    def __init__(
+        self, model: type[Any] | Table, cache: Cache, keys: list[str], tags: list[str]
+    ) -> None:
+        self.target = target = _target(model)
         self._cache = cache
-        self._mapper = _mapper_of(model)
-        self.base = self._mapper.base_mapper
         self._keys = [KeyTemplate(key) for key in keys]
         self._tags = [TagTemplate(tag) for tag in tags]
         self._table_tag = table_tag(model)
+        self.bulk_tag = f"bulk-{self._table_tag}"
+        """Every loader that reads the tables has it, for the tags that cannot be rendered."""
+        self._warned = False
         self.fields: set[str] = set()
+        columns, name = target.columns, getattr(model, "__name__", str(model))
         for template in (*self._keys, *self._tags):
             self.fields.update(template.fields)
-            if unknown := self.fields - set(columns := self._mapper.columns.keys()):
+            if unknown := self.fields - set(columns.keys()):
                 raise ValueError(
                     f"The template {template.source!r} names {min(unknown)!r}, which is not a "
-                    f"column of {model.__name__}; they are: {', '.join(columns)}"
+                    f"column of {name}; they are: {', '.join(columns.keys())}"
                 )
+            for field in template.fields if isinstance(template, TagTemplate) else ():
+                compound = isinstance(columns[field].type, JSON | ARRAY | PickleType)
+                if compound and f"{{{field}}}" in template.source:
+                    raise TypeError(
+                        f"The tag {template.source!r} names {field!r}, a column of lists or "
+                        "objects. A tag takes one short value: name another column, or use track."
+                    )
 
-    def owe_row(self, ledger: Ledger, row: Mapping[str, Any]) -> None:
-        keys = [key.render(row) for key in self._keys]
-        tags = [tag.render(row) for tag in self._tags]
-        ledger.owe(self._cache, filter(None, keys), filter(None, tags))
+    def covers(self, mapper: Mapper[Any]) -> bool:
+        return isinstance(self.target, Mapper) and mapper.isa(self.target)
 
-    def owe_table(self, ledger: Ledger) -> None:
+    def owe_row(self, debtor: Debtor, row: Mapping[str, Any]) -> None:
+        try:
+            keys = [text for key in self._keys for text in _rendered(key, row)]
+            tags = [text for tag in self._tags for text in _rendered(tag, row)]
+        except Exception as error:  # The application's flush must not fail.
+            if not self._warned:
+                self._warned = True
+                log.warning(
+                    "A template on %s cannot show a row's value (%s), so such a change counts as "
+                    "a bulk statement. Name another column, or use track.",
+                    *(self._table_tag, type(error).__name__),
+                )
+            self.owe_table(debtor)
+        else:
+            debtor.owe(self._cache, filter(None, keys), [self._table_tag, *filter(None, tags)])
+
+    def owe_table(self, debtor: Debtor) -> None:
         """For a write to rows that are not known: all that can be named without them."""
         keys = [key.render({}) for key in self._keys if not key.fields]
         families = [key for key in self._keys if key.fields]  # As a tag, one stands for all.
         tags = [tag.render({}) for tag in self._tags if not tag.fields]
-        ledger.owe(self._cache, keys, [self._table_tag, *tags, *families])
+        debtor.owe(self._cache, keys, [self._table_tag, self.bulk_tag, *tags, *families])
 
-    def is_target_of(self, write: Write) -> bool:
-        return any(name <= write.words for name in self._names[0])
+    def owe_links(self, debtor: Debtor, links: Iterable[TableClause]) -> None:
+        debtor.owe(self._cache, (), [f"table:{link.name}" for link in links])
 
-    def is_cascaded_by(self, write: Write) -> bool:
+    def is_read_by(self, outline: Outline) -> bool:
+        return bool(self._among(self._tables.own | self._tables.links, outline.words))
+
+    def is_target_of(self, write: Outline) -> bool:
+        return bool(self._among(self._tables.own, write.targets))
+
+    def links_written_by(self, write: Outline) -> list[TableClause]:
+        return self._among(self._tables.links, write.targets)
+
+    def is_cascaded_by(self, write: Outline) -> bool:
         """Whether the database may change rows of this model by itself, under `ON DELETE`."""
-        return write.may_delete and any(name <= write.words for name in self._names[1])
+        return write.may_delete and bool(self._among(self._tables.above, write.targets))
 
     def forget_tables(self) -> None:
-        vars(self).pop("_names", None)
+        vars(self).pop("_tables", None)
+
+    def _among(self, tables: set[TableClause], words: frozenset[str] | None) -> list[TableClause]:
+        return [table for table in tables if words and words_of(table.name) <= words]
 
     @cached_property
-    def _names(self) -> tuple[list[frozenset[str]], list[frozenset[str]]]:
-        """The words in the names of the model's tables, and of those that cascade into them."""
-        own = {table for mapper in self._mapper.self_and_descendants for table in mapper.tables}
+    def _tables(self) -> _Tables:
+        own: set[TableClause] = set()
+        links: set[TableClause] = set()
+        if isinstance(self.target, Table):
+            own.add(self.target)
+        else:
+            for mapper in self.target.self_and_descendants:
+                own.update(mapper.tables)
+                # Asking would configure the mappers, which may be too early.
+                for link in mapper.relationships if mapper.configured else ():
+                    links.update(() if link.secondary is None else find_tables(link.secondary))
         above: set[TableClause] = set()
-        found = own
+        found = own | links
         while found := {parent for table in found for parent in _cascading_into(table)} - above:
             above |= found
-        return [words_of(table.name) for table in own], [words_of(table.name) for table in above]
+        # Deleting one of its own rows takes only that row's links along.
+        nested = any(parent in own for table in own | above for parent in _cascading_into(table))
+        return _Tables(own, links - own, above if nested else above - own)
 
 
 rules: list[Rule] = []
 
 
 def watch(
-    model: type[Any], cache: Cache, *, keys: Iterable[str] = (), tags: Iterable[str] = ()
+    model: type[Any] | Table, cache: Cache, *, keys: Iterable[str] = (), tags: Iterable[str] = ()
 ) -> Callable[[], None]:
-    """Invalidate whenever a session commits a change to `model` or a subclass of it.
+    """Invalidate whenever a change to `model`, a subclass of it, or a `Table` is committed.
 
     `keys` and `tags` are templates over the model's columns, rendered for the old and the new
-    values of each row. A bulk statement invalidates `table_tag(model)`, and all entries of the
-    functions that have one of the `keys`. Returns a function that ends the watch.
+    values of each row. A bulk statement invalidates all entries of the functions that have one of
+    the `keys`, and all whose loaders read the table. Returns a function that ends the watch.
     """
     check_cache(cache)
     rule = Rule(model, cache, texts("keys", keys), texts("tags", tags))
     rules.append(rule)
-    return lambda: rules.remove(rule)
+    return lambda: rules.remove(rule) if rule in rules else None
 
 
-def table_tag(model: type[Any]) -> str:
-    """The tag that a bulk statement on a watched model invalidates, such as `"table:products"`."""
-    return f"table:{_mapper_of(model).base_mapper.tables[0].name}"
+def table_tag(model: type[Any] | Table) -> str:
+    """The tag that any write to a watched model invalidates, such as `"table:products"`."""
+    target = _target(model)
+    return f"table:{(target if isinstance(target, Table) else target.base_mapper.tables[0]).name}"
 
 
-def _mapper_of(model: object) -> Mapper[Any]:
-    mapper = inspect(model, raiseerr=False) if isinstance(model, type) else None
-    if not isinstance(mapper, Mapper):
+def _target(model: object) -> Mapper[Any] | Table:
+    target = inspect(model, raiseerr=False) if isinstance(model, type | Table) else None
+    if not isinstance(target, Mapper | Table):
         what = model.__name__ if isinstance(model, type) else f"a {type(model).__name__} instance"
-        raise TypeError(f"model must be a mapped class, which {what} is not")
-    return mapper
+        raise TypeError(f"model must be a mapped class or a Table, which {what} is not")
+    return target
+
+
+def _rendered(template: KeyTemplate, row: Mapping[str, Any]) -> set[str]:
+    options = product(*(_spellings(row[field]) for field in template.fields))
+    rows = list(islice(options, _MOST_SPELLINGS + 1))
+    if len(rows) > _MOST_SPELLINGS:
+        raise OverflowError("too many spellings")
+    return {template.render(dict(zip(template.fields, one, strict=True))) for one in rows}
+
+
+def _spellings(value: object) -> list[object]:
+    """The database finds the row 1.50 for `Decimal("1.5")` too, but the two render other keys."""
+    if not isinstance(value, Decimal | float) or not Decimal(value).is_finite():
+        return [value]
+    whole, _, fraction = f"{Decimal(str(value)):f}".partition(".")
+    lengths = {*range(len(fraction.rstrip("0")), _MOST_PLACES + 1), len(fraction.rstrip("0"))}
+    padded = [Decimal(f"{whole}.{fraction.ljust(length, '0')[:length]}") for length in lengths]
+    return [value, float(value), Decimal(str(value)).normalize(), *padded]
 
 
 def _cascading_into(table: TableClause) -> Iterator[TableClause]:

@@ -7,8 +7,8 @@ from sqlalchemy import select, text, update
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
+from asynccache._sql.outline import outline_of
 from asynccache.asgi import CacheMiddleware
-from asynccache.sqlalchemy._statements import write_of
 from tests.helpers import Origin, joined
 from tests.integrations.orm import Product
 from tests.integrations.web import Exchange
@@ -154,5 +154,5 @@ async def test_a_page_made_from_uncommitted_rows_is_not_stored(db, cache, site):
     ],
 )
 def test_which_statements_count_as_writes(sql, writes):
-    write = write_of(sql)
-    assert ("x" in write.words) if writes else write is None
+    targets = outline_of(sql).targets
+    assert ("x" in targets) if writes else targets is None

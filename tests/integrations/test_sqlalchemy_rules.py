@@ -14,8 +14,9 @@ KEYS = ["product:1", "product:2", "product:3", "slug:pen", "slug:ink", "slug:new
 KEYS += ["book:x", "book:y", "review:1:ann", "weight:2.50"]
 TAGS = ["category:1", "category:2", "category:3", "all", "table:products", "table:reviews"]
 TAGS += ["stars:4", "stars:5"]
-PEN = {"product:1", "slug:pen", "category:1", "all"}
+PEN = {"product:1", "slug:pen", "category:1", "all", "table:products"}
 BULK = {"table:products", "all"}
+REVIEWS = {"table:reviews"}
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ async def test_an_insert_clears_a_cached_none(db, cache, gone):
 
 async def test_an_insert_uses_the_values_as_the_database_has_them(db, gone):
     await db.commit(lambda s: s.add(Product(weight=Decimal("2.5"))))
-    assert await gone() == {"product:3", "slug:new", "weight:2.50", "all"}
+    assert await gone() == {"product:3", "slug:new", "weight:2.50"} | BULK
 
 
 async def test_an_update_covers_old_and_new_values(db, gone):
@@ -96,7 +97,7 @@ async def test_a_value_that_another_session_changed_meanwhile_counts(db, sync_en
 
 async def test_a_changed_primary_key(db, gone):
     await db.commit(lambda s: setattr(s.get(Product, 2), "id", 3))
-    assert await gone() == {"product:2", "product:3", "slug:ink", "all"}
+    assert await gone() == {"product:2", "product:3", "slug:ink"} | BULK
 
 
 async def test_a_delete_reaches_what_the_database_cascades_to(db, gone):
@@ -133,13 +134,14 @@ async def test_an_orphan_that_the_flush_deletes(db, gone):
     await db.commit(lambda s: s.add(Review(product_id=1, author="ann", stars=4)))
     await gone()
     await db.commit(change(reviews=[]))
-    assert await gone() == PEN | {"review:1:ann", "stars:4"}
+    assert await gone() == PEN | REVIEWS | {"review:1:ann", "stars:4"}
 
 
 async def test_subclasses_and_composite_keys(db, gone):
     review = Review(product_id=1, author="ann", stars=4)
     await db.commit(lambda s: s.add_all([Book(id=3, isbn="x"), review]))
-    assert await gone() == {"product:3", "slug:new", "book:x", "all", "review:1:ann", "stars:4"}
+    rendered = {"product:3", "slug:new", "book:x", "review:1:ann", "stars:4"}
+    assert await gone() == rendered | BULK | REVIEWS
     await db.commit(change(Book, 3, isbn="y"), change(Review, (1, "ann"), stars=5))
     assert await gone() >= {"product:3", "book:x", "book:y", "stars:4", "stars:5"}
 
