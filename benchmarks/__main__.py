@@ -11,7 +11,7 @@ from tests.support.servers import NoRedis
 
 USUAL = (
     *("storm", "trouble", "hits", "surge", "paths", "overhead", "penetration", "expiry"),
-    *("outage", "locks", "scripts", "batches", "values", "staleness", "capture"),
+    *("outage", "locks", "scripts", "batches", "values", "staleness", "tenants", "capture"),
 )
 BENCHMARKS = (*USUAL, "compare")
 """Each is a module with a `run`. Workers import this one too, so it imports none of them."""

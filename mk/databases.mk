@@ -7,8 +7,8 @@ DATABASES := .tools/databases
 test-databases: redis databases
 	$(BIN)/pytest tests/databases $(ARGS)
 
-# The capture benchmark runs when ARGS names it, or begins with no name.
-bench: $(if $(filter-out -%,$(firstword $(ARGS))),$(if $(filter capture,$(ARGS)),databases),databases)
+# The benchmarks that need a database run when ARGS names them, or begins with no name.
+bench: $(if $(filter-out -%,$(firstword $(ARGS))),$(if $(filter capture tenants,$(ARGS)),databases),databases)
 
 # Says which servers will be used. Status 3 means that local ones are needed, and are missing.
 databases: $(ENV)

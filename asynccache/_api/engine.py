@@ -9,6 +9,7 @@ from asynccache._bloom.memory import MemoryFilters
 from asynccache._bloom.redis import RedisFilters
 from asynccache._bloom.store import FilterStore
 from asynccache._core.atomics import Atomics
+from asynccache._core.context import depends_on
 from asynccache._core.driver import Driver
 from asynccache._core.invalidator import Invalidator
 from asynccache._core.leases import Leases
@@ -16,6 +17,7 @@ from asynccache._core.limiter import LoadLimiter
 from asynccache._core.reads import Reader
 from asynccache._core.settings import Settings
 from asynccache._core.writer import Writer
+from asynccache._keys.names import tag_name
 from asynccache._locks.waiting import Waiting
 from asynccache._ratelimit.memory import MemoryBuckets
 from asynccache._ratelimit.redis import RedisBuckets
@@ -79,6 +81,12 @@ class Engine:
     def is_dead(self) -> bool:
         """The loop has ended without closing this engine."""
         return self.loop.is_closed() or not (self.loop.is_running() or self._thread.is_alive())
+
+    def depend_on(self, tag: str) -> None:
+        depends_on(tag)
+
+    async def invalidate(self, tag: str) -> bool:
+        return await self.writer.invalidate([tag_name(tag)])
 
     async def idle(self, timeout: float | None = None) -> None:
         """Wait until no load or task is left, or for `timeout`."""

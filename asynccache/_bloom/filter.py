@@ -37,6 +37,11 @@ class Site(Protocol):
     @property
     def tasks(self) -> Tasks: ...
 
+    def depend_on(self, tag: str) -> None:
+        """Have the running loader's result go with a tag."""
+
+    async def invalidate(self, tag: str) -> object: ...
+
 
 class BloomFilter:
     """Made by `Cache.bloom`. It says "absent" only when it is sure, and "maybe" otherwise.
@@ -59,15 +64,19 @@ class BloomFilter:
         self._site = site
         self._lock = lock
         self._stored = stored_name(b"b", name)
+        self._absences = f"asynccache.filter:{name}"
+        """The tag on cached results that were built on an "absent"."""
         self._shape = first_layer(capacity, error_rate)
         self._source = source
         self._repair_at = 0.0
 
     async def add(self, *items: Item) -> None:
         """Raises `CacheUnavailable` unless Redis confirms. Then the items may read as absent."""
-        filters = self._site().filters
-        for hashes in [hashes async for hashes in _hashed(items)]:
-            await filters.add(self._stored, b"".join(hashes))
+        site, groups = self._site(), [hashes async for hashes in _hashed(items)]
+        for hashes in groups:
+            await site.filters.add(self._stored, b"".join(hashes))
+        if groups:
+            await site.invalidate(self._absences)
 
     async def might_contain(self, item: Item) -> bool:
         return (await self._contains([hash_of(item)]))[0]
@@ -98,6 +107,8 @@ class BloomFilter:
         if answers is None and self._source and monotonic() >= self._repair_at:
             self._repair_at = monotonic() + _LOOK_AGAIN_AFTER
             site.tasks.spawn(self._repair())
+        if answers and not all(answers):
+            site.depend_on(self._absences)
         return answers or [True] * len(hashes)
 
     async def _repair(self) -> None:
@@ -126,6 +137,7 @@ class BloomFilter:
         except (Exception, asyncio.CancelledError):
             site.tasks.spawn(self._abandon(filters, token))
             raise
+        await site.invalidate(self._absences)
 
     async def _bitmap_of(self, items: Items | None) -> Bitmap:
         if items is None and self._source:

@@ -12,8 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 
 from asynccache import CacheUnavailable, LockTimeout
 from asynccache.asgi import CacheMiddleware, RateLimitMiddleware, Rule
-from asynccache.sqlalchemy import invalidate_on_commit
-from examples.shop.catalog import PRODUCTS, Item, cache, get_item, get_items, ids_on, known_ids
+from examples.shop.catalog import Item, cache, get_item, get_items, ids_on, known_ids
 from examples.shop.database import QUERY_LOG, Order, Product, engine, sessions
 
 PAYMENT_SECONDS = 0.05
@@ -40,7 +39,7 @@ app = FastAPI(title="Shop", lifespan=lifespan)
 app.add_middleware(
     CacheMiddleware,
     cache=cache,
-    routes={"/products/{id}": Rule(60, stale_for=30, tags=["product:{id}", PRODUCTS])},
+    routes={"/products/{id}": Rule(60, stale_for=30)},
 )
 app.add_middleware(
     RateLimitMiddleware,
@@ -94,7 +93,6 @@ async def add_product(
     session.add(product := Product(name=name, cents=cents, stock=stock))
     await session.flush()
     await known_ids.add(product.id)  # Before the commit, or the filter would deny a real product.
-    invalidate_on_commit(session, cache, tags=["listing"])
     await session.commit()
     return Item.of(product)
 
@@ -103,7 +101,7 @@ async def add_product(
 async def set_price(id: Id, cents: Amount, session: Session) -> Item:
     product = await find(session, id)
     product.cents = cents
-    await session.commit()  # The watch on Product does the invalidating.
+    await session.commit()  # `track` does the invalidating.
     return Item.of(product)
 
 

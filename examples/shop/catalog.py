@@ -7,20 +7,18 @@ from dataclasses import dataclass
 from sqlalchemy import select
 
 from asynccache import Cache
-from asynccache.sqlalchemy import table_tag, watch
-from examples.shop.database import Product, sessions
+from asynccache.sqlalchemy import track
+from examples.shop.database import Base, Product, sessions
 
 PAGE_SIZE = 20
 QUERY_SECONDS = 0.2
 """SQLite is too quick to need a cache, so each load waits as a busy database would."""
-PRODUCTS = table_tag(Product)
-"""Lets a bulk UPDATE reach the entries that the watch below has no key for."""
 
 cache = Cache(os.environ["SHOP_CACHE_URL"], namespace="shop")
 
-# Every committed change to a product drops its entry and its HTML page. The two share a tag, so
-# that no page can be made from an entry that is about to go.
-watch(Product, cache, keys=["product:{id}"], tags=["product:{id}"])
+# All the invalidation that the shop has. A commit reaches every entry and page whose queries it
+# could have changed.
+track(Base, cache)
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ async def all_ids() -> list[int]:
 known_ids = cache.bloom("product-ids", capacity=100_000, source=all_ids)
 
 
-@cache.cached(300, key="product:{id}", tags=["product:{id}"], exists=known_ids.might_contain)
+@cache.cached(300, key="product:{id}", exists=known_ids.might_contain)
 async def get_item(id: int) -> Item | None:
     """The Bloom filter answers for made-up ids, which so never reach the database."""
     await asyncio.sleep(QUERY_SECONDS)
@@ -54,7 +52,7 @@ async def get_item(id: int) -> Item | None:
         return Item.of(row) if row else None
 
 
-@cache.cached_many(300, over="ids", key="product:{ids}", tags=["product:{ids}"])
+@cache.cached_many(300, over="ids", key="product:{ids}")
 async def get_items(ids: list[int]) -> dict[int, Item]:
     """Shares its entries with `get_item`, and is asked only for those that are missing."""
     await asyncio.sleep(QUERY_SECONDS)
@@ -63,9 +61,9 @@ async def get_items(ids: list[int]) -> dict[int, Item]:
         return {row.id: Item.of(row) for row in rows}
 
 
-@cache.cached(300, tags=["listing", PRODUCTS])
+@cache.cached(300)
 async def ids_on(page: int) -> list[int]:
-    """A list caches only its ids, so that a new price does not make it stale."""
+    """It reads by no key, so any write to the table invalidates it."""
     newest = select(Product.id).order_by(Product.id.desc())
     async with sessions() as session:
         return list(await session.scalars(newest.offset((page - 1) * PAGE_SIZE).limit(PAGE_SIZE)))

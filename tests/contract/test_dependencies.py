@@ -193,6 +193,20 @@ async def test_a_tag_named_before_the_load_still_counts_from_then(cache, origin,
     assert await cache.get("outer") is None
 
 
+@pytest.mark.parametrize("how", ["add", "rebuild"])
+async def test_a_result_built_on_a_filter_s_absent_goes_when_that_changes(cache, origin, how):
+    await (known := cache.bloom("known", capacity=100)).rebuild([])
+
+    @cache.cached(60, key="row:{id}", exists=known.might_contain)
+    async def row(id):
+        return await origin.query()
+
+    outer = around(cache, lambda: row(7))
+    assert await outer() is None and (await cache.inspect("outer")).state == "fresh"
+    await (known.add(7) if how == "add" else known.rebuild([7]))
+    assert await outer() == 1
+
+
 async def test_untracked_opts_out(cache, cached_row, origin):
     row = cached_row(cache, origin)
 

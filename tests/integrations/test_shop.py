@@ -99,8 +99,10 @@ def test_a_commit_reaches_the_page_in_every_worker(shop):
 
 def test_a_list_loads_only_what_is_missing(shop):
     assert queries_for(shop, "/products?page=2", "/products?page=2", "/products/70") == 2
+    shop.put("/products/1/price", json={"cents": 2})
+    assert queries_for(shop, "/products?page=2", "/products/70") == 1, "only the list of ids"
     shop.put("/products/70/price", json={"cents": 1})
-    assert queries_for(shop, "/products?page=2") == 1
+    assert queries_for(shop, "/products?page=2", "/products?page=2") == 2
     items = shop.get("/products?page=2").json()
     assert len(items) == 20 and [item["id"] for item in items if item["cents"] == 1] == [70]
 
