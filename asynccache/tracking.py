@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable, Iterable
 from inspect import isfunction
 from typing import Any
 
-from asynccache._api.lifetime import Lifetime
+from asynccache._api.cache import Cache
 from asynccache._core import context
 from asynccache._core.waiters import Load
-from asynccache._keys.names import tag_name
+from asynccache._keys.names import tag_name, text_of
 from asynccache._support.clock import monotonic
 
 __all__ = ["RunningLoad", "current_load", "detached_loads", "in_sandbox", "now"]
@@ -44,8 +44,15 @@ class RunningLoad:
         return self._load.task
 
     @property
+    def named(self) -> tuple[str, list[str]]:
+        """The key and the declared tags of its entry, or of the first in a batch."""
+        name, tags = next(iter(self._load.entries.items()), (b"", None))
+        names = tags.names if tags else ()
+        return text_of(name), [text_of(tag) for tag in names if tag.startswith(b"t:")]
+
+    @property
     def in_sandbox(self) -> bool:
-        return in_sandbox(self._level.cache)
+        return _is_a_tests(getattr(self._load.owner.runner, "clock", None))
 
     @property
     def notes(self) -> dict[object, Any]:
@@ -114,6 +121,11 @@ def detached_loads() -> list[RunningLoad]:
     return [load for load in loads if load.detached]
 
 
-def in_sandbox(cache: object) -> bool:
+def in_sandbox(cache: Cache) -> bool:
     """Whether `asynccache.testing` has the cache."""
-    return getattr(cache, "_new_lifetime", Lifetime) is not Lifetime
+    return _is_a_tests(cache._new_lifetime)
+
+
+def _is_a_tests(part: object) -> bool:
+    """A sandbox gives its cache a clock and a lifetime of its own."""
+    return getattr(part, "__module__", None) == "asynccache.testing"

@@ -38,6 +38,7 @@ _END_OF_TARGETS = {
     verb: re.compile(rf"\s(?:{words})[\s(]", re.IGNORECASE)
     for verb, words in {"insert": "select|values", "update": "set", "delete": "where"}.items()
 }
+_LAST_IS_COMMIT = re.compile(r";\s*commit[\s;]*$", re.IGNORECASE)
 _WORD = re.compile(r"\w+")
 _CALL = re.compile(r"\b(\w++)[\"`]?\s*+\(")
 
@@ -85,7 +86,11 @@ def _outline(sql: str) -> Outline:
     elif verb == "create" and not several and _TEMPORARY.match(sql, start.end()):
         targets = frozenset()
     later = re.findall(r";\s*(\w+)", sql.lower()) if several else []
-    boundary = next(filter(None, map(_BOUNDARIES.get, [*later[-1:], verb])), None)
+    boundary = _BOUNDARIES.get(verb)
+    if several and (boundary != "begin" or "atomic" in words):
+        boundary = None
+    if several and _LAST_IS_COMMIT.search(sql):
+        boundary = "commit"
     return Outline(
         words,
         frozenset(_CALL.findall(sql.lower())),

@@ -136,7 +136,7 @@ def not_understood(schema: Schema, outline: Outline) -> set[str]:
         return tags.anything_changed()
     if words and not tables and "call" not in words:
         return tags.anything_changed()
-    return changed(schema, map(Change, tables))
+    return changed(schema, [Change(table, deletes=outline.may_delete) for table in tables])
 
 
 def called(schema: Schema, names: Iterable[str]) -> set[str]:

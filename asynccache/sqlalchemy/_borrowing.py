@@ -16,7 +16,7 @@ from sqlalchemy import Connection
 from sqlalchemy.orm import Session
 from sqlalchemy.util import ScopedRegistry, concurrency
 
-from asynccache import CacheError
+from asynccache import CacheError, keep_private
 from asynccache.sqlalchemy._ledger import Ledger
 from asynccache.tracking import RunningLoad, detached_loads
 
@@ -65,6 +65,7 @@ def from_scope(scope: ScopedRegistry[Any], get: Callable[[], Any], loads: list[R
 def _borrow(load: RunningLoad) -> None:
     load.borrows()
     if not load.has_caller:
+        keep_private()  # So that the calls which wait for it load again, and do not get the error.
         raise CacheError(
             "A loader in the background tried to use the database session of a call that has "
             "returned. From now on it runs in its caller's task: say so with detach=False, or "

@@ -82,7 +82,8 @@ def used(state: InstanceState[Any], load: RunningLoad) -> None:
     load.data_from(held.since if load.in_sandbox else held.snapshot)
     while waiting:
         older.discard(state := waiting.pop())
-        load.depends_on(rule.bulk_tag for rule in rules if rule.covers(state.mapper))
+        for rule in rules:
+            load.depends_on(rule.dependencies(load) if rule.covers(state.mapper) else ())
         if tracker := _track.tracker:
             tracker.held(load, held.dialect, state)
         waiting.update(older.intersection(_related(state)))

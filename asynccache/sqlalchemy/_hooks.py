@@ -153,8 +153,9 @@ def _read(
     for session in sessions_on(connection):
         _held.guard(session, load)
     Transaction.of(connection).guard(connection, load)
-    if rules:
-        load.depends_on(rule.bulk_tag for rule in rules if rule.is_read_by(outline))
+    for rule in rules:
+        if rule.is_read_by(outline):
+            load.depends_on(rule.dependencies(load))
     if tracker := _track.tracker:
         tracker.read(connection, load, sql, outline, sets)
 

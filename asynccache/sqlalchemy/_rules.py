@@ -1,10 +1,12 @@
 """Rules that map a model's rows to keys and tags."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice, product
+from string import Formatter
 from typing import Any, NamedTuple, Protocol
 
 from sqlalchemy import ARRAY, JSON, PickleType, Table, inspect
@@ -17,6 +19,7 @@ from asynccache import Cache, KeyTemplate, TagTemplate
 from asynccache._sql.outline import Outline, words_of
 from asynccache.sqlalchemy._debts import Tag
 from asynccache.sqlalchemy._ledger import check_cache, texts
+from asynccache.tracking import RunningLoad
 
 log = logging.getLogger("asynccache")
 
@@ -45,8 +48,8 @@ class Rule:
         self._keys = [KeyTemplate(key) for key in keys]
         self._tags = [TagTemplate(tag) for tag in tags]
         self._table_tag = table_tag(model)
-        self.bulk_tag = f"bulk-{self._table_tag}"
-        """Every loader that reads the tables has it, for the tags that cannot be rendered."""
+        self._bulk_tag = f"bulk-{self._table_tag}"
+        self._any_tag = f"any-{self._table_tag}"
         self._warned = False
         self.fields: set[str] = set()
         columns, name = target.columns, getattr(model, "__name__", str(model))
@@ -68,6 +71,22 @@ class Rule:
     def covers(self, mapper: Mapper[Any]) -> bool:
         return isinstance(self.target, Mapper) and mapper.isa(self.target)
 
+    def dependencies(self, load: RunningLoad) -> list[str]:
+        """For a loader that reads the tables.
+
+        A bulk statement reaches it, since its tags cannot be rendered then. If it names the table
+        and nothing that a row's change would invalidate, so does every other write.
+        """
+        key, tags = load.named
+        alike = (rule for rule in rules if rule._table_tag == self._table_tag)
+        if self._table_tag in tags and not any(rule._renders(key, tags) for rule in alike):
+            return [self._any_tag]
+        return [self._bulk_tag]
+
+    def _renders(self, key: str, tags: list[str]) -> bool:
+        pairs = [*product(self._keys, [key]), *product(self._tags, tags)]
+        return any(_pattern(template.source).fullmatch(text) for template, text in pairs)
+
     def owe_row(self, debtor: Debtor, row: Mapping[str, Any]) -> None:
         try:
             keys = [text for key in self._keys for text in _rendered(key, row)]
@@ -82,14 +101,15 @@ class Rule:
                 )
             self.owe_table(debtor)
         else:
-            debtor.owe(self._cache, filter(None, keys), [self._table_tag, *filter(None, tags)])
+            debtor.owe(self._cache, filter(None, keys), [self._any_tag, *filter(None, tags)])
 
     def owe_table(self, debtor: Debtor) -> None:
         """For a write to rows that are not known: all that can be named without them."""
         keys = [key.render({}) for key in self._keys if not key.fields]
         families = [key for key in self._keys if key.fields]  # As a tag, one stands for all.
         tags = [tag.render({}) for tag in self._tags if not tag.fields]
-        debtor.owe(self._cache, keys, [self._table_tag, self.bulk_tag, *tags, *families])
+        own = self._table_tag, self._bulk_tag, self._any_tag
+        debtor.owe(self._cache, keys, [*own, *tags, *families])
 
     def owe_links(self, debtor: Debtor, links: Iterable[TableClause]) -> None:
         debtor.owe(self._cache, (), [f"table:{link.name}" for link in links])
@@ -153,7 +173,10 @@ def watch(
 
 
 def table_tag(model: type[Any] | Table) -> str:
-    """The tag that any write to a watched model invalidates, such as `"table:products"`."""
+    """The tag that a bulk statement on a watched model invalidates, such as `"table:products"`.
+
+    A function that has it, and none of the rules' own keys and tags, is invalidated by any write.
+    """
     target = _target(model)
     return f"table:{(target if isinstance(target, Table) else target.base_mapper.tables[0]).name}"
 
@@ -164,6 +187,12 @@ def _target(model: object) -> Mapper[Any] | Table:
         what = model.__name__ if isinstance(model, type) else f"a {type(model).__name__} instance"
         raise TypeError(f"model must be a mapped class or a Table, which {what} is not")
     return target
+
+
+@lru_cache(1024)
+def _pattern(template: str) -> re.Pattern[str]:
+    pieces = Formatter().parse(template)
+    return re.compile("".join(re.escape(text) + ".*" * bool(field) for text, field, *_ in pieces))
 
 
 def _rendered(template: KeyTemplate, row: Mapping[str, Any]) -> set[str]:

@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 
-from sqlalchemy import Column, ForeignKey, Numeric, Table, event
+from sqlalchemy import Column, ForeignKey, Numeric, Table, event, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, relationship
 
 
@@ -102,3 +102,28 @@ class Driver:
     async def commit(self, *changes):
         for change in (*changes, Session.commit):
             await self(change)
+
+
+class Probe:
+    """Cached queries, each in a session of its own, and which of them a change makes load again."""
+
+    def __init__(self, cache, engine, **queries):
+        self._cache, self._engine, self._queries = cache, engine, queries
+
+    async def reloaded(self):
+        """Also checks each answer against the database."""
+        loaded = set()
+        for name, query in self._queries.items():
+
+            async def load(name=name, query=query):
+                loaded.add(name)
+                return self._run(query)
+
+            assert await self._cache.get_or_load(name, load, ttl=60) == self._run(query), name
+        return loaded
+
+    def _run(self, query):
+        with Session(self._engine) as session:
+            if callable(query):
+                return query(session)
+            return str(session.execute(text(query) if isinstance(query, str) else query).all())

@@ -3,20 +3,19 @@
 from decimal import Decimal
 
 import pytest
-from sqlalchemy import ForeignKey, delete, event, insert, select, text, update
+from sqlalchemy import JSON, ForeignKey, delete, event, insert, select, text, update
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, relationship
 
 from asynccache import Cache
 from asynccache.sqlalchemy import table_tag, watch
-from tests.integrations.orm import Base, Book, Category, Label, Product, Review
+from tests.integrations.orm import Base, Book, Category, Label, Product, Review, product_labels
 
 KEYS = ["product:1", "product:2", "product:3", "slug:pen", "slug:ink", "slug:new", "slug:a%3Ab"]
 KEYS += ["book:x", "book:y", "review:1:ann", "weight:2.50"]
 TAGS = ["category:1", "category:2", "category:3", "all", "table:products", "table:reviews"]
 TAGS += ["stars:4", "stars:5"]
-PEN = {"product:1", "slug:pen", "category:1", "all", "table:products"}
+PEN = {"product:1", "slug:pen", "category:1", "all"}
 BULK = {"table:products", "all"}
-REVIEWS = {"table:reviews"}
 
 
 @pytest.fixture
@@ -68,7 +67,7 @@ async def test_an_insert_clears_a_cached_none(db, cache, gone):
 
 async def test_an_insert_uses_the_values_as_the_database_has_them(db, gone):
     await db.commit(lambda s: s.add(Product(weight=Decimal("2.5"))))
-    assert await gone() == {"product:3", "slug:new", "weight:2.50"} | BULK
+    assert await gone() == {"product:3", "slug:new", "weight:2.50", "all"}
 
 
 async def test_an_update_covers_old_and_new_values(db, gone):
@@ -97,7 +96,7 @@ async def test_a_value_that_another_session_changed_meanwhile_counts(db, sync_en
 
 async def test_a_changed_primary_key(db, gone):
     await db.commit(lambda s: setattr(s.get(Product, 2), "id", 3))
-    assert await gone() == {"product:2", "product:3", "slug:ink"} | BULK
+    assert await gone() == {"product:2", "product:3", "slug:ink", "all"}
 
 
 async def test_a_delete_reaches_what_the_database_cascades_to(db, gone):
@@ -134,14 +133,13 @@ async def test_an_orphan_that_the_flush_deletes(db, gone):
     await db.commit(lambda s: s.add(Review(product_id=1, author="ann", stars=4)))
     await gone()
     await db.commit(change(reviews=[]))
-    assert await gone() == PEN | REVIEWS | {"review:1:ann", "stars:4"}
+    assert await gone() == PEN | {"review:1:ann", "stars:4"}
 
 
 async def test_subclasses_and_composite_keys(db, gone):
     review = Review(product_id=1, author="ann", stars=4)
     await db.commit(lambda s: s.add_all([Book(id=3, isbn="x"), review]))
-    rendered = {"product:3", "slug:new", "book:x", "review:1:ann", "stars:4"}
-    assert await gone() == rendered | BULK | REVIEWS
+    assert await gone() == {"product:3", "slug:new", "book:x", "all", "review:1:ann", "stars:4"}
     await db.commit(change(Book, 3, isbn="y"), change(Review, (1, "ann"), stars=5))
     assert await gone() >= {"product:3", "book:x", "book:y", "stars:4", "stars:5"}
 
@@ -294,3 +292,83 @@ async def test_a_row_that_only_a_listener_changes_has_its_old_values(db, gone):
     finally:
         event.remove(Product, "before_update", rename)
     assert await gone() == PEN | {"slug:new"}
+
+
+async def test_a_bulk_statement_reaches_a_reader_that_has_only_the_rules_tag(db, cache, gone):
+    @cache.cached(60, tags=["category:{id}"])
+    async def prices(id: int) -> list[int]:
+        return await db(lambda s: list(s.scalars(select(Product.price).filter_by(category_id=id))))
+
+    assert await prices(1) == [10]
+    await db.commit(BULK_WRITES["update"])
+    assert await prices(1) == [1]
+
+
+@pytest.mark.parametrize(("tags", "loads"), [([], 2), (["category:2"], 1)])
+async def test_the_tables_tag_alone_follows_every_write(db, cache, gone, tags, loads):
+    @cache.cached(60, tags=[table_tag(Product), *tags])
+    async def prices() -> list[int]:
+        return await db(lambda s: list(s.scalars(select(Product.price))))
+
+    await prices()
+    await db.commit(change(price=11))
+    await prices()
+    assert [stats.misses for name, stats in cache.stats().items() if "prices" in name] == [loads]
+
+
+async def test_a_bare_connection_counts_as_bulk(sync_engine, gone):
+    with sync_engine.begin() as connection:
+        connection.execute(update(Product).values(price=1))
+    assert await gone() == BULK
+
+
+async def test_an_association_table_is_part_of_the_model(db, gone):
+    await db.commit(lambda s: s.execute(insert(product_labels), {"product_id": 1, "label_id": 1}))
+    assert await gone() == PEN
+    await db.commit(change(labels=[]))
+    assert await gone() == PEN
+    await db.commit(lambda s: s.execute(text("DELETE FROM product_labels")))
+    assert await gone() == BULK
+
+
+async def test_a_table_can_be_watched(db, cache):
+    loads = []
+
+    @cache.cached(60, key="labels:{id}")
+    async def labels(id: int) -> int:
+        loads.append(id)
+        return await db(lambda s: len(s.get(Product, id).labels))
+
+    stop = watch(product_labels, cache, keys=["labels:{product_id}"])
+    await labels(1), await labels(2)
+    await db.commit(lambda s: change(labels=[s.get(Label, 1)])(s))
+    assert (await labels(1), await labels(2), loads) == (1, 0, [1, 2, 1])
+    await db.commit(lambda s: s.execute(delete(product_labels).filter_by(label_id=1)))
+    assert await labels(1) == 0 and table_tag(product_labels) == "table:product_labels"
+    stop()
+
+
+async def test_every_spelling_of_a_decimal(db, cache, gone):
+    keys = [f"weight:{text}" for text in ("20", "20.0", "20.00", "20.000", "2E+1")]
+    await cache.set_many(dict.fromkeys(keys, 1), ttl=60)
+    await db.commit(change(weight=Decimal(20)))
+    assert await cache.get_many(keys) == {}
+
+
+class Note(Tree):
+    __tablename__ = "notes"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    data = mapped_column(JSON)
+
+
+async def test_a_value_that_a_template_cannot_show_fails_no_commit(db, cache, caplog):
+    with pytest.raises(TypeError, match="'data', a column of lists or objects"):
+        watch(Note, cache, tags=["note:{data}"])
+    stop = watch(Note, cache, tags=["note:{data.missing}", "notes"])
+    await cache.set("note", 1, ttl=60, tags=["notes"])
+    await db.commit(
+        lambda s: Tree.metadata.create_all(s.connection()), lambda s: s.add(Note(data=["secret"]))
+    )
+    stop()
+    assert await cache.get("note") is None
+    assert "counts as a bulk statement" in caplog.text and "secret" not in caplog.text
