@@ -47,6 +47,7 @@ def install() -> None:
         (Engine, "engine_connect", _borrowing.made),
         (Engine, "begin", _begin),
         (Engine, "begin_twophase", _begin),
+        (Engine, "before_execute", _before_execute),
         (Engine, "do_execute", _before_one),
         (Engine, "do_execute_no_params", _before_bare),
         (Engine, "do_executemany", _before_statement),
@@ -118,6 +119,12 @@ def _wrap_methods() -> None:
 
 
 # Statements
+
+
+def _before_execute(
+    connection: Connection, statement: Any, many: Any, one: Any, options: Any
+) -> None:
+    _borrowing.use(connection)  # Here too, since a closed one never gets as far as the driver.
 
 
 def _before_one(cursor: Any, sql: str, parameters: Any, context: Any) -> None:

@@ -74,18 +74,15 @@ class Rule:
     def dependencies(self, load: RunningLoad) -> list[str]:
         """For a loader that reads the tables.
 
-        A bulk statement reaches it, since its tags cannot be rendered then. If it names the table
-        and nothing that a row's change would invalidate, so does every other write.
+        A bulk statement reaches it, since its tags cannot be rendered then. If it has only tables'
+        tags, and a key that no rule renders, so does every other write.
         """
         key, tags = load.named
-        alike = (rule for rule in rules if rule._table_tag == self._table_tag)
-        if self._table_tag in tags and not any(rule._renders(key, tags) for rule in alike):
-            return [self._any_tag]
+        if self._table_tag in tags and all(tag.startswith("table:") for tag in tags):
+            keys = (one for rule in rules if rule._any_tag == self._any_tag for one in rule._keys)
+            if not any(_pattern(template.source).fullmatch(key) for template in keys):
+                return [self._any_tag]
         return [self._bulk_tag]
-
-    def _renders(self, key: str, tags: list[str]) -> bool:
-        pairs = [*product(self._keys, [key]), *product(self._tags, tags)]
-        return any(_pattern(template.source).fullmatch(text) for template, text in pairs)
 
     def owe_row(self, debtor: Debtor, row: Mapping[str, Any]) -> None:
         try:
@@ -175,7 +172,7 @@ def watch(
 def table_tag(model: type[Any] | Table) -> str:
     """The tag that a bulk statement on a watched model invalidates, such as `"table:products"`.
 
-    A function that has it, and none of the rules' own keys and tags, is invalidated by any write.
+    A function that has only such tags, and none of the rules' keys, is invalidated by any write.
     """
     target = _target(model)
     return f"table:{(target if isinstance(target, Table) else target.base_mapper.tables[0]).name}"

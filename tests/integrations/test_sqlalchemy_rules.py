@@ -89,6 +89,7 @@ async def test_a_value_that_another_session_changed_meanwhile_counts(db, sync_en
     await db.commit()
     with sync_engine.begin() as connection:
         connection.execute(update(Product).filter_by(id=1).values(category_id=2))
+    await gone()
     pen.price = 11
     await db.commit()
     assert await gone() == PEN - {"category:1"} | {"category:2"}
