@@ -11,7 +11,7 @@ Parameters: TypeAlias = Sequence[Any] | Mapping[str, Any]
 
 _PERCENT = r"%\((?P<name>[^)]*)\)s|(?P<next>%s)|%%"
 _STYLES = {
-    "qmark": r"\?(?P<number>\d+)|(?P<next>\?)|[:@$](?P<name>\w+)",
+    "qmark": r"\?(?P<number>\d+)|(?P<next>\?)|(?<!:)[:@$](?P<name>\w+)",
     "format": _PERCENT,
     "pyformat": _PERCENT,
     "named": r"(?<!:):(?P<name>\w+)",

@@ -31,6 +31,7 @@ _IdentityMap: Any = type(Session().identity_map)
 
 PRIVATE = [
     (Connection, "_is_autocommit_isolation"),
+    (Connection, "_revalidate_connection"),
     (Session, "_autobegin_t"),
     (Session, "_is_clean"),
     (ScopedRegistry, "__call__"),
@@ -47,7 +48,6 @@ def install() -> None:
         (Engine, "engine_connect", _borrowing.made),
         (Engine, "begin", _begin),
         (Engine, "begin_twophase", _begin),
-        (Engine, "before_execute", _before_execute),
         (Engine, "do_execute", _before_one),
         (Engine, "do_execute_no_params", _before_bare),
         (Engine, "do_executemany", _before_statement),
@@ -76,8 +76,9 @@ def install() -> None:
 
 def _wrap_methods() -> None:
     """For the moments that have no event."""
-    commit, create, begin = RootTransaction.commit, Session.__init__, Session._autobegin_t
+    commit, create, autobegin = RootTransaction.commit, Session.__init__, Session._autobegin_t
     get, scoped = _IdentityMap.get, ScopedRegistry.__call__
+    reconnect = Connection._revalidate_connection
 
     def after_commit(transaction: RootTransaction) -> None:  # The event comes before it.
         is_active = transaction.is_active
@@ -91,9 +92,14 @@ def _wrap_methods() -> None:
         create(session, *args, **kwargs)
         _borrowing.made(session)
 
-    def before_use(session: Session, *args: Any, **kwargs: Any) -> SessionTransaction:
-        _borrowing.use(session)
-        return begin(session, *args, **kwargs)
+    def before_use(session: Session, begin: bool = False) -> SessionTransaction:
+        if current_load():
+            _borrowing.use(session)
+        return autobegin(session, begin)
+
+    def before_reconnect(connection: Connection) -> Any:  # A closed one gets no further.
+        _borrowing.use(connection)
+        return reconnect(connection)
 
     def from_identity_map(objects: object, key: Any, default: Any = None) -> Any:
         found = get(objects, key, default)
@@ -111,6 +117,7 @@ def _wrap_methods() -> None:
         (RootTransaction, "commit", after_commit),
         (Session, "__init__", after_create),
         (Session, "_autobegin_t", before_use),
+        (Connection, "_revalidate_connection", before_reconnect),
         (_IdentityMap, "get", from_identity_map),
         (ScopedRegistry, "__call__", from_scope),
     ]
@@ -119,12 +126,6 @@ def _wrap_methods() -> None:
 
 
 # Statements
-
-
-def _before_execute(
-    connection: Connection, statement: Any, many: Any, one: Any, options: Any
-) -> None:
-    _borrowing.use(connection)  # Here too, since a closed one never gets as far as the driver.
 
 
 def _before_one(cursor: Any, sql: str, parameters: Any, context: Any) -> None:

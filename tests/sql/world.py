@@ -173,11 +173,11 @@ class Dice(random.Random):
             sources.append((alias, right))
             on = f"{left}.{self.choice(KEYS[table])} = {alias}.{self.choice(KEYS[right])}"
             on += f" AND ({self.condition(sources, 2)})" * (self.random() < 0.5)
-            side = self.choice(["", "", "LEFT", "LEFT", "RIGHT"])
+            side = self.choice(["", "LEFT", "RIGHT"])
             tables += f" {side} JOIN {right} {alias} ON {on}"
         rows = ", ".join(f"{alias}.id, {alias}.n" for alias, _ in sources)
         output = self.choice([rows, rows, f"count(*), sum({sources[-1][0]}.n)"])
-        where = f" WHERE {self.condition(sources)}" * (self.random() < 0.9)
+        where = f" WHERE {self.condition(sources)}" * (self.random() < 0.7)
         return f"SELECT {output} FROM {tables}{where}"
 
     def query(self):
@@ -320,6 +320,8 @@ def _refill(session, dice):
         for id in set(range(1, 5)) - set(session.scalars(select(model.id))):
             row = {key: min(value, 4) for key, value in dice.row(name, whole=True).items()}
             session.execute(insert(model).values(row | {"id": id}))
+    for code in ("ann", "bob", "7 up"):
+        session.merge(Label(code=code, n=dice.number()))
 
 
 async def explore(engine, cache, seed, steps=60):
