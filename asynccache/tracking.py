@@ -40,6 +40,11 @@ class RunningLoad:
         return owner in self._load.waiters and not (self.detached and owner.stale)
 
     @property
+    def is_tracked(self) -> bool:
+        """It is not in an `untracked` block."""
+        return context.tracked() is not None
+
+    @property
     def task(self) -> object:
         return self._load.task
 

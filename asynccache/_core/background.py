@@ -24,6 +24,8 @@ Chore: TypeAlias = Callable[[Store], Awaitable[object]]
 RETRY_AFTER = 0.2
 _LINGER = 5.0
 """How long an idle thread keeps its connection for the next synchronous invalidation."""
+_TURNS_TO_NOTICE = 5
+"""A loop needs a few to notice that its connection closed while the thread rested."""
 _MAX_CHORES = 10_000
 
 
@@ -98,7 +100,8 @@ class Background:
         return self._backend.open()
 
     async def _round(self, store: Store) -> None:
-        await asyncio.sleep(0.001)  # Notices a connection that closed during the rest.
+        for _ in range(_TURNS_TO_NOTICE):
+            await asyncio.sleep(0)
         await self._deliver(store)
         if self.chores and not self._breakers.down:
             chores = [self.chores.popleft() for _ in range(len(self.chores))]

@@ -11,6 +11,9 @@ LONGEST = 30_000
 """A longer text is neither remembered nor parsed."""
 
 _VERB = re.compile(r"(?:[\s(;]|(?:--|#)[^\n]*+|/\*(?!M?!).*?\*/|/\*M?!\d*)*+(\w*)", re.DOTALL)
+_OPTIONS = re.compile(r"\s*set\s+statement\s.*?\sfor\s", re.DOTALL | re.IGNORECASE)
+"""What MariaDB allows before any statement."""
+_TEXT_OR_COMMENT = re.compile(r"""('[^']*+'|"[^"]*+")|--\s[^\n]*+|/\*(?!M?!).*?\*/""", re.DOTALL)
 _BOUNDARIES: dict[str, Boundary] = {
     "begin": "begin",
     "start": "begin",
@@ -55,6 +58,8 @@ class Outline(NamedTuple):
     """It changes the schema."""
     boundary: Boundary | None
     sets_isolation: bool
+    is_call: bool
+    """It only calls a procedure."""
 
     @property
     def commits(self) -> bool:
@@ -71,7 +76,8 @@ def outline_of(sql: str) -> Outline:
 
 
 def _outline(sql: str) -> Outline:
-    start = _VERB.match(sql)
+    options = _OPTIONS.match(sql)
+    start = _VERB.match(sql, options.end() if options else 0)
     assert start, "the pattern matches the empty string"
     verb, words = start[1].lower(), words_of(sql)
     several = ";" in sql.rstrip("; \t\r\n")
@@ -100,6 +106,7 @@ def _outline(sql: str) -> Outline:
         defines=bool(targets) and any(one in _DEFINITIONS for one in (verb, *later)),
         boundary=None if boundary == "rollback" and "to" in words else boundary,
         sets_isolation=verb in ("set", "begin", "start", "reset") and "isolation" in sql.lower(),
+        is_call=verb == "call" and not several,
     )
 
 
@@ -108,7 +115,11 @@ _remembered = lru_cache(2048)(_outline)
 
 def writes(code: str) -> bool:
     """Whether a statement or a routine's body seems to have a write anywhere in it."""
-    return bool(_WRITE.search(code))
+    if not _WRITE.search(code):
+        return False
+    # With backslashes or dollar quotes, it is not certain where a comment begins.
+    plain = code if "\\" in code or "$$" in code else _TEXT_OR_COMMENT.sub(r"\1 ", code)
+    return bool(_WRITE.search(plain))
 
 
 def words_of(text: str) -> frozenset[str]:

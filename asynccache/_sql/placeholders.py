@@ -9,6 +9,9 @@ Slot: TypeAlias = int | str
 """Where a placeholder's value is in the driver's parameters."""
 Parameters: TypeAlias = Sequence[Any] | Mapping[str, Any]
 
+Piece: TypeAlias = str | tuple[Any]
+"""Text, or a value in a tuple of one."""
+
 _PERCENT = r"%\((?P<name>[^)]*)\)s|(?P<next>%s)|%%"
 _STYLES = {
     "qmark": r"\?(?P<number>\d+)|(?P<next>\?)|(?<!:)[:@$](?P<name>\w+)",
@@ -54,16 +57,20 @@ def unified(sql: str, dialect: str, style: str) -> tuple[str, list[Slot]]:
     return _pattern(dialect, style).sub(replace, sql), slots
 
 
-def for_driver(pieces: Iterable[str | tuple[Any]], style: str) -> tuple[str, Parameters]:
-    """A statement and its parameters, from pieces of text and values in tuples of one."""
+def for_driver(pieces: Iterable[Piece], style: str) -> tuple[str, Parameters]:
+    """A statement and its parameters, from pieces. A piece that is repeated keeps its number."""
     form = {"qmark": "?", "named": ":p{}", "numeric": ":{}", "numeric_dollar": "${}"}.get(style)
     text: list[str] = []
     values: list[Any] = []
+    numbers: dict[int, int] = {}
     for piece in pieces:
         if isinstance(piece, str):
             text.append(piece if form else piece.replace("%", "%%"))
+        elif style == "numeric_dollar" and id(piece) in numbers:
+            text.append(f"${numbers[id(piece)]}")
         else:
             values += piece
+            numbers[id(piece)] = len(values)
             text.append(form.format(len(values)) if form else "%s")
     if style == "named":
         return "".join(text), {f"p{number}": value for number, value in enumerate(values, 1)}

@@ -14,6 +14,11 @@ from asynccache._sql.placeholders import Slot, unified
 
 _REPLACE = re.compile(r"\s*replace\b", re.IGNORECASE)
 _PARSEABLE = re.compile(r"[\s(]*(?:select|with|values|table|insert|update|delete)\b", re.IGNORECASE)
+_MODIFIED = re.compile(
+    r"\s*(?:\w+\s+(?:low_priority|high_priority|delayed|quick)|(?:update|delete)\s+ignore)\s",
+    re.IGNORECASE,
+)
+"""MySQL's, which the parser may take for the table."""
 _ROW_IDS = frozenset(["rowid", "oid", "_rowid_", "_rowid"])
 """Other names for an integer primary key."""
 _PLACEHOLDER = re.compile(r" :p(\d+) ")
@@ -73,7 +78,7 @@ def _statement(sql: str, dialect: str, style: str) -> Statement:
 def _parsed(text: str, dialect: str, placeholders: int) -> Parsed | None:
     text, replaces = _REPLACE.subn("INSERT", text, 1) if _REPLACE.match(text) else (text, 0)
     # sqlglot logs the text of a statement that it gives up on, so it sees only these kinds.
-    if not _PARSEABLE.match(text) or re.search(r"/\*M?!|;\s*\S", text):
+    if not _PARSEABLE.match(text) or _MODIFIED.match(text) or re.search(r"/\*M?!|;\s*\S", text):
         return None
     try:
         reader = Dialect.get_or_raise(dialect)

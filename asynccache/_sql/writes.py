@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from asynccache._sql import tags
 from asynccache._sql.outline import Outline
-from asynccache._sql.placeholders import Parameters, for_driver
+from asynccache._sql.placeholders import Parameters, Piece, for_driver
 from asynccache._sql.schema import NO_KEYS, Arguments, Schema
-from asynccache._sql.statements import Write
+from asynccache._sql.statements import Source, Write
 
 _SETS_PER_QUERY = 100
 
@@ -52,7 +52,9 @@ class Execution:
         self._found: list[Sequence[Any]] | None = None
         self._most_rows = 0
 
-    def look_ups(self, style: str, lock: str) -> Iterator[tuple[str, Parameters]]:
+    def look_ups(
+        self, style: str, lock: str, locks_unsorted: bool = False
+    ) -> Iterator[tuple[str, Parameters]]:
         """Queries for the keys of the rows that it is about to change, where those would help."""
         table, source, sets = self._table, self._write.source, self._arguments.sets
         followed = {name for name, key in table.keys.items() if key.kind}
@@ -66,13 +68,31 @@ class Execution:
         columns = ", ".join(key.name for key in table.keys.values())
         if self._most_rows > tags.MOST_VALUES:
             return
-        for start in range(0, len(sets), _SETS_PER_QUERY):
-            pieces: list[str | tuple[Any]] = [f"SELECT {columns} FROM {source.table} WHERE ("]
-            for parameters in sets[start : start + _SETS_PER_QUERY]:
-                given = partial(self._arguments.given, parameters)
-                pieces += [one if isinstance(one, str) else (given(one),) for one in source.where]
-                pieces.append(") OR (")
-            yield for_driver([*pieces[:-1], f") {lock}"], style)
+        slots, used = self._arguments.slots, [one for one in source.where if isinstance(one, int)]
+        elsewhere = {slot for number, slot in enumerate(slots) if number not in used}
+        if style == "numeric_dollar" and not elsewhere.isdisjoint(slots[one] for one in used):
+            return  # PostgreSQL may have inferred its type from the other use.
+        # Rows must be locked in the order of the writes. MySQL locks them before it sorts them.
+        step = 1 if locks_unsorted else _SETS_PER_QUERY
+        for start in range(0, len(sets), step):
+            conditions = [self._condition(source, each) for each in sets[start : start + step]]
+            pieces: list[Piece] = [f"SELECT {columns} FROM {source.table} WHERE"]
+            for number, condition in enumerate(conditions):
+                pieces += [" OR (" if number else " (", *condition, ")"]
+            if lock and len(conditions) > 1:
+                pieces.append(" ORDER BY CASE")
+                for number, condition in enumerate(conditions):
+                    pieces += [" WHEN (", *condition, f") THEN {number}"]
+                pieces.append(" END")
+            yield for_driver([*pieces, f" {lock}"], style)
+
+    def _condition(self, source: Source, parameters: Parameters) -> list[Piece]:
+        values: dict[object, tuple[Any]] = {}
+        slots, given = self._arguments.slots, partial(self._arguments.given, parameters)
+        return [
+            one if isinstance(one, str) else values.setdefault(slots[one], (given(one),))
+            for one in source.where
+        ]
 
     @property
     def deletes(self) -> bool:

@@ -17,7 +17,7 @@ from sqlalchemy.orm import Session
 from sqlalchemy.util import ScopedRegistry, concurrency
 
 from asynccache import CacheError, keep_private
-from asynccache.sqlalchemy._ledger import Ledger
+from asynccache.sqlalchemy._ledger import Ledger, notes_of
 from asynccache.tracking import RunningLoad, detached_loads
 
 _OF_A_LOADER = "asynccache.detached"
@@ -55,9 +55,9 @@ def from_scope(scope: ScopedRegistry[Any], get: Callable[[], Any], loads: list[R
             _own(each).discard(session)
     elif task is load.task:
         others = (_inner(one) for one in list(scope.registry.values()))
-        if any(one.in_transaction() and _OF_A_LOADER not in one.info for one in others):
+        if any(one.in_transaction() and _OF_A_LOADER not in notes_of(one) for one in others):
             load.borrows()  # Requests hold connections, so a second for each could drain the pool.
-        session.info[_OF_A_LOADER] = True
+        notes_of(session)[_OF_A_LOADER] = True
         load.at_end(partial(_remove, scope, key))
     return found
 
@@ -102,7 +102,7 @@ async def _release(session: Session, own: WeakSet[Session | Connection]) -> None
 
 async def _close(session: Session) -> None:
     """A failure, which the pool logs, is not the loader's."""
-    ledger = session.info.get(Ledger)
+    ledger = notes_of(session).get(Ledger)
     connections = [one() for one in ledger.transactions.values()] if ledger else []
     with suppress(Exception):
         if any(one and one.dialect.is_async for one in connections):

@@ -11,7 +11,7 @@ from sqlalchemy.exc import NoReferenceError
 
 from asynccache._sql.catalog import Catalog, catalog_query
 from asynccache._sql.schema import Key, Schema, Table
-from asynccache.sqlalchemy._transactions import autocommits
+from asynccache.sqlalchemy._transactions import autocommits, open_on
 from asynccache.tracking import now
 
 log = logging.getLogger("asynccache")
@@ -85,17 +85,16 @@ class Database:
     def _rows(self, connection: Connection) -> Iterable[Sequence[Any]]:
         if not (query := catalog_query(self.name)):
             return list(_declared(self._metadata))
-        if self.name != "postgres" or autocommits(connection):
+        is_explicit = (transaction := open_on.get(connection)) and transaction.is_explicit
+        if self.name != "postgres" or (autocommits(connection) and not is_explicit):
             return run(connection, query)
-        run(connection, "SAVEPOINT asynccache")  # An error would end the whole transaction.
+        # The query's locks, its setting and any error must not stay with the transaction.
+        run(connection, "SAVEPOINT asynccache")
         try:
-            rows = run(connection, query)
-        except Exception:
+            return run(connection, query)
+        finally:
             run(connection, "ROLLBACK TO SAVEPOINT asynccache")
             run(connection, "RELEASE SAVEPOINT asynccache")
-            raise
-        run(connection, "RELEASE SAVEPOINT asynccache")
-        return rows
 
     def _keys(self, dialect: Dialect) -> dict[str, Table]:
         """Tables of one name, in different schemas, are taken for one."""

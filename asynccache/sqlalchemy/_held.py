@@ -18,14 +18,14 @@ from sqlalchemy.orm import InstanceState, Session
 
 from asynccache import keep_private
 from asynccache.sqlalchemy import _track
-from asynccache.sqlalchemy._ledger import Ledger
+from asynccache.sqlalchemy._ledger import Ledger, notes_of
 from asynccache.sqlalchemy._rules import rules
 from asynccache.sqlalchemy._transactions import Transaction
 from asynccache.tracking import RunningLoad, now
 
 
 class Held:
-    """Lives in `session.info` until the session's objects are all expired or gone."""
+    """Lives in `notes_of(session)` until the session's objects are all expired or gone."""
 
     dialect: Dialect | None = None
 
@@ -38,20 +38,20 @@ class Held:
 
     @classmethod
     def of(cls, session: Session) -> "Held":
-        held: Held = session.info.get(cls) or session.info.setdefault(cls, cls(-math.inf))
+        held: Held = notes_of(session).get(cls) or notes_of(session).setdefault(cls, cls(-math.inf))
         return held
 
 
 def began(session: Session, transaction: Transaction, dialect: Dialect, is_first: bool) -> None:
-    if Held not in session.info or (is_first and not session.identity_map):
-        session.info[Held] = Held(now())
+    if Held not in notes_of(session) or (is_first and not session.identity_map):
+        notes_of(session)[Held] = Held(now())
     held = Held.of(session)
     held.snapshot, held.dialect = min(held.snapshot, transaction.began), dialect
 
 
 def ended(session: Session, ledger: Ledger) -> None:
     if all(state.expired for state in session.identity_map.all_states()):
-        session.info.pop(Held, None)
+        notes_of(session).pop(Held, None)
     else:
         held = Held.of(session)
         held.outer = {one for one in (*held.outer, *ledger.transactions) if one.wrote}
@@ -65,11 +65,15 @@ def attached(session: Session, instance: object) -> None:
 
 def guard(session: Session, load: RunningLoad) -> set[InstanceState[Any]]:
     """For a load that is about to use the session. Returns the older objects not yet counted."""
-    ledger, held = session.info.get(Ledger), session.info.get(Held)
+    ledger, held = notes_of(session).get(Ledger), notes_of(session).get(Held)
     changed = (ledger and ledger.wrote) or not session._is_clean()
     if changed or (held and any(one.is_uncommitted(load) for one in held.outer)):
         keep_private()
-    if (older := load.notes.get(key := (Held, session.hash_key))) is None:
+    key = Held, session.hash_key
+    if not load.is_tracked:  # What it loads now is no dependency, until it is used again later.
+        load.notes.pop(key, None)
+        return set()
+    if (older := load.notes.get(key)) is None:
         older = load.notes[key] = {s for s in session.identity_map.all_states() if not s.expired}
     return older
 

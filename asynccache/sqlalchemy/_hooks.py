@@ -8,7 +8,15 @@ from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any
 
-from sqlalchemy import Connection, CursorResult, Engine, RootTransaction, event, inspect
+from sqlalchemy import (
+    Connection,
+    CursorResult,
+    Engine,
+    ExceptionContext,
+    RootTransaction,
+    event,
+    inspect,
+)
 from sqlalchemy.orm import Mapper, Session, SessionTransaction
 from sqlalchemy.util import ScopedRegistry
 
@@ -17,7 +25,7 @@ from asynccache._sql.outline import Outline, outline_of
 from asynccache.sqlalchemy import _borrowing, _held, _track, _watching
 from asynccache.sqlalchemy._debts import Debts
 from asynccache.sqlalchemy._flush import Flush
-from asynccache.sqlalchemy._ledger import Ledger, sessions_on
+from asynccache.sqlalchemy._ledger import Ledger, notes_of, sessions_on
 from asynccache.sqlalchemy._rules import rules
 from asynccache.sqlalchemy._transactions import (
     Transaction,
@@ -53,6 +61,7 @@ def install() -> None:
         (Engine, "do_executemany", _before_statement),
         (Engine, "after_cursor_execute", _after_statement),
         (Engine, "after_execute", _after_execute),
+        (Engine, "handle_error", _after_error),
         (Engine, "savepoint", _savepoint),
         (Engine, "release_savepoint", partial(_end_savepoint, released=True)),
         (Engine, "rollback_savepoint", partial(_end_savepoint, released=False)),
@@ -149,9 +158,11 @@ def _before_statement(cursor: Any, sql: str, sets: Sequence[Any], context: Any) 
         isolation_was_set(connection)
     if outline.boundary:
         Transaction.of(connection).boundary = outline.boundary
-    if outline.targets is not None or (tracker and tracker.calls_a_writer(connection, outline)):
+    # Without a catalog, a procedure is taken to write, unless it is a loader that calls it.
+    writes = outline.targets is not None and not (outline.is_call and (load or tracker))
+    if writes or (tracker and tracker.calls_a_writer(connection, outline)):
         _write(connection, context, sql, outline, sets)
-    elif load and outline.reads:
+    elif load and (outline.reads or outline.is_call):
         _read(connection, load, sql, outline, sets)
 
 
@@ -201,6 +212,14 @@ def _after_execute(
         _ended_statement(connection, transaction)
 
 
+def _after_error(error: ExceptionContext) -> None:
+    """Under autocommit, the rows before the one that failed are committed."""
+    if (connection := error.connection) is not None and not error.is_disconnect:
+        transaction = open_on.get(connection)
+        if transaction and transaction.writing and transaction.autocommits:
+            _ended_statement(connection, transaction)
+
+
 def _ended_statement(connection: Connection, transaction: Transaction) -> None:
     """Deliver what the statement has committed by itself."""
     write, boundary = transaction.writing, transaction.boundary
@@ -214,7 +233,9 @@ def _ended_statement(connection: Connection, transaction: Transaction) -> None:
         (sqlite or not transaction.is_explicit) and autocommits(connection)
     ):
         for session in sessions_on(connection) if transaction.wrote else ():
-            Ledger.of(session).may_have_committed = True
+            ledger = Ledger.of(session)
+            ledger.may_have_committed = True
+            ledger.wrote = any(one.wrote for one in ledger.transactions if one is not transaction)
         due = transaction.committed()
         if sqlite and write and "returning" in write.words:  # It ends with its last row.
             transaction.again.add(due)
@@ -292,9 +313,9 @@ def _session_committed(session: Session) -> None:
 
 
 def _session_ended(session: Session, transaction: SessionTransaction) -> None:
-    session.info.pop(Flush, None)  # If it failed.
+    notes_of(session).pop(Flush, None)  # If it failed.
     if transaction.nested:
         Ledger.of(session).savepoint_ended(transaction)
-    elif transaction.parent is None and (ledger := session.info.pop(Ledger, None)):
+    elif transaction.parent is None and (ledger := notes_of(session).pop(Ledger, None)):
         _held.ended(session, ledger)
         ledger.ended()

@@ -24,8 +24,14 @@ def sessions_on(connection: Connection) -> list[Session]:
     return [session for session in sessions if session is not None and session.in_transaction()]
 
 
+def notes_of(session: Session) -> dict[object, Any]:
+    """Not in `session.info`, which is the application's to clear or to print."""
+    notes: dict[object, Any] = vars(session).setdefault("_asynccache", {})
+    return notes
+
+
 class Ledger:
-    """Lives in `session.info` until the outermost transaction ends."""
+    """Lives in `notes_of(session)` until the outermost transaction ends."""
 
     wrote = False
     is_committing = False
@@ -42,7 +48,9 @@ class Ledger:
 
     @classmethod
     def of(cls, session: Session) -> "Ledger":
-        ledger: Ledger = session.info.get(cls) or session.info.setdefault(cls, cls(session))
+        ledger: Ledger = notes_of(session).get(cls) or notes_of(session).setdefault(
+            cls, cls(session)
+        )
         return ledger
 
     def join(self, session: Session, connection: Connection, transaction: Transaction) -> None:

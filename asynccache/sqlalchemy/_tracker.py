@@ -1,7 +1,7 @@
 """Turns the statements that reach the driver into dependencies and invalidations."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -23,6 +23,9 @@ from asynccache.sqlalchemy._transactions import Transaction, autocommits
 from asynccache.tracking import RunningLoad
 
 log = logging.getLogger("asynccache")
+
+_OF_THE_LAST_STATEMENT = frozenset({"found_rows", "row_count"})
+"""A query of the catalog just before one of these would change its answer."""
 
 
 class Pending:
@@ -80,12 +83,19 @@ class Tracker:
             database.forget()
 
     def calls_a_writer(self, connection: Connection, outline: Outline) -> bool:
-        if not (outline.reads and outline.calls):
+        if not ((outline.reads or outline.is_call) and outline.calls):
+            return outline.is_call
+        if connection.dialect.name == "sqlite":  # Its functions are not in its catalog.
             return False
         with suppress(Exception):
-            schema = self._database(connection.dialect).schema(connection, refresh=False)
-            return bool(schema and not schema.catalog.writing_routines.isdisjoint(outline.calls))
-        return False
+            if schema := self._schema(connection, outline, outline.calls):
+                catalog = schema.catalog
+                if not catalog.writing_routines.isdisjoint(outline.calls):
+                    return True
+                known = outline.calls & catalog.code["routine"].keys()
+                hidden = any(catalog.reach("routine", name).is_unknown for name in known)
+                return outline.is_call and (hidden or not known)
+        return outline.is_call
 
     def read(
         self,
@@ -153,7 +163,15 @@ class Tracker:
         database = self._database(connection.dialect)
         statement = parse(sql, database.name, connection.dialect.paramstyle)
         names = statement.parsed.names if statement.parsed else outline.calls
-        return statement, database.schema(connection, names, refresh=database.name != "sqlite")
+        return statement, self._schema(connection, outline, names)
+
+    def _schema(
+        self, connection: Connection, outline: Outline, names: Collection[str]
+    ) -> Schema | None:
+        database = self._database(connection.dialect)
+        if not _OF_THE_LAST_STATEMENT.isdisjoint(outline.calls):
+            return database.latest
+        return database.schema(connection, names, refresh=database.name != "sqlite")
 
     def _database(self, dialect: Dialect) -> Database:
         known = self._databases.get(dialect)
@@ -164,8 +182,9 @@ def _look_up(connection: Connection, transaction: Transaction, execution: Execut
     """An error here, such as a deadlock, is the one that the write itself would have met."""
     dialect = connection.dialect
     lock = {"sqlite": "", "postgresql": "FOR NO KEY UPDATE"}.get(dialect.name, "FOR UPDATE")
+    is_mysql = dialect.name in ("mysql", "mariadb")
     lock = lock and "FOR UPDATE" if execution.deletes else lock
-    if not (queries := list(execution.look_ups(dialect.paramstyle, lock))):
+    if not (queries := list(execution.look_ups(dialect.paramstyle, lock, is_mysql))):
         return
     if not lock and (not transaction.wrote or autocommits(connection)):
         try:  # SQLite has only the lock on the whole database, which any write takes.

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Mapper, Session, object_session
 
 from asynccache._sql.outline import Outline
 from asynccache.sqlalchemy._flush import Flush, rows_of
-from asynccache.sqlalchemy._ledger import sessions_on
+from asynccache.sqlalchemy._ledger import notes_of, sessions_on
 from asynccache.sqlalchemy._rules import Rule, rules
 from asynccache.sqlalchemy._transactions import Transaction
 
@@ -16,7 +16,7 @@ from asynccache.sqlalchemy._transactions import Transaction
 def statement(connection: Connection, write: Outline, context: Any) -> None:
     transaction, sessions = Transaction.of(connection), sessions_on(connection)
     # A flush gives its statements a cache of their own, which those of a listener inside it lack.
-    flushes = [session.info[Flush] for session in sessions if Flush in session.info]
+    flushes = [notes_of(session)[Flush] for session in sessions if Flush in notes_of(session)]
     own = flushes if "compiled_cache" in context.execution_options else []
     for rule in rules:
         target, written = rule.target, rule.is_target_of(write)
@@ -77,7 +77,7 @@ def before_save(
     targets = (rule.target for rule in rules)
     watched = any(isinstance(t, Mapper) and t.base_mapper is mapper.base_mapper for t in targets)
     if watched and (session := object_session(instance)):
-        flush = session.info.get(Flush) or session.info.setdefault(Flush, Flush(session))
+        flush = notes_of(session).get(Flush) or notes_of(session).setdefault(Flush, Flush(session))
         flush.before_row(connection, instance, deleting)
 
 
@@ -86,7 +86,7 @@ def before_delete(mapper: Mapper[Any], connection: Connection, instance: object)
 
 
 def after_flush(session: Session, context: Any) -> None:
-    if flush := session.info.pop(Flush, None):
+    if flush := notes_of(session).pop(Flush, None):
         flush.finish()
 
 

@@ -257,6 +257,7 @@ async def test_data_from_before_an_invalidation_is_neither_stored_nor_shared(
     await cache.get_or_load("opens the journal", origin.query, ttl=60)
     old = 1, now()
     await change(cache, from_a_snapshot)
+    await asyncio.sleep(0.01)  # Longer than the doubt about Redis's clock.
     # Both begin before the load does, and after the invalidation.
     calls = from_a_snapshot(old), from_a_snapshot((2, now()))
     assert await outcomes(calls) == [1, 2]

@@ -1,15 +1,18 @@
 """What `track` and the guards do with each server's own features."""
 
+import asyncio
 from contextlib import closing
 
 import pytest
-from sqlalchemy import create_engine, insert, select, text, update
-from sqlalchemy.exc import OperationalError
+from sqlalchemy import NullPool, create_engine, event, insert, select, text, update
+from sqlalchemy.exc import DBAPIError, OperationalError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
+from asynccache import untracked
 from asynccache.sqlalchemy import _databases, track
 from tests.databases.test_tracking_random import url_of
+from tests.helpers import until
 from tests.integrations.orm import Probe
 from tests.sql.world import Base, Task, Tenant
 
@@ -179,3 +182,129 @@ async def test_a_definition_commits_what_came_before_it(engine, probe):
         connection.execute(CHANGE)
         connection.exec_driver_sql("CREATE TABLE other (n int)")
         assert await probe.reloaded() >= FIRST
+
+
+@on_postgres
+async def test_rows_are_locked_in_the_order_of_the_writes(db, engine):
+    db("UPDATE tasks SET n = 5 WHERE id = 1")  # A scan now meets the second row first.
+    db("ANALYZE tasks")
+
+    def flush_both():
+        with Session(engine) as session, session.begin():
+            for task in session.scalars(select(Task)).all():
+                task.n = 7
+
+    with engine.begin() as first:
+        first.execute(CHANGE)
+        second = asyncio.ensure_future(asyncio.to_thread(flush_both))
+        await until(lambda: db("SELECT 1 FROM pg_locks WHERE NOT granted"))
+        await asyncio.to_thread(first.execute, update(Task).filter_by(id=2).values(n=1))
+    await second
+    assert db("SELECT n FROM tasks") == [(7,), (7,)]
+
+
+@on_postgres
+async def test_reading_the_catalog_neither_waits_for_a_lock_nor_keeps_one(db, engine):
+    db("CREATE TABLE staging (x int); CREATE VIEW report AS SELECT * FROM staging")
+    with closing(db.client()) as migration:
+        with create_engine(url_of(db), poolclass=NullPool).begin() as connection:
+            connection.execute(CHANGE)
+            assert connection.scalar(text("SHOW lock_timeout")) == "0"
+            migration("SET lock_timeout = 5000; BEGIN; TRUNCATE staging")
+        with create_engine(url_of(db), poolclass=NullPool).begin() as connection:
+            assert connection.execute(CHANGE).rowcount == 1
+
+
+@on_postgres
+@pytest.mark.parametrize("condition", ["(n = :n OR :n IS NULL)", ":new > 0.5 * n AND :new <> :id"])
+async def test_a_parameter_that_is_used_twice_keeps_its_type(db, engine, condition):
+    other = create_async_engine(engine.url.set(drivername="postgresql+asyncpg"))
+    async with other.begin() as connection:
+        statement = text(f"UPDATE tasks SET n = :new WHERE id = :id AND {condition}")
+        assert (await connection.execute(statement, {"id": 1, "n": None, "new": 9})).rowcount == 1
+    await other.dispose()
+
+
+@pytest.mark.parametrize("kind", ["mysql"])
+@pytest.mark.parametrize(
+    "start",
+    ["UPDATE LOW_PRIORITY", "UPDATE IGNORE", "SET STATEMENT max_statement_time=10 FOR UPDATE"],
+)
+async def test_a_write_with_mariadb_s_options_is_noticed(cache, engine, start):
+    @cache.cached(60)
+    async def read():
+        with engine.connect() as connection:
+            return connection.scalar(select(Task.n).filter_by(id=1))
+
+    await read()
+    with engine.begin() as connection:
+        connection.execute(text(f"{start} tasks SET n = 8 WHERE id = 1"))
+    assert await read() == 8
+
+
+@pytest.mark.parametrize("kind", ["mysql"])
+async def test_the_catalog_is_not_read_between_a_query_and_its_count(cache, engine):
+    @cache.cached(60)
+    async def count():
+        with engine.connect() as connection:
+            connection.execute(text("SELECT SQL_CALC_FOUND_ROWS id FROM tasks LIMIT 1"))
+            return connection.scalar(text("SELECT FOUND_ROWS()"))
+
+    assert await count() == 2
+
+
+@on_postgres
+async def test_routines_count_by_what_they_do_also_when_they_are_new(db, cache, engine):
+    loads = []
+
+    @cache.cached(60)
+    async def read(sql):
+        loads.append(sql)
+        with engine.connect() as connection:
+            return connection.scalar(text(sql))
+
+    await read("SELECT n FROM tasks WHERE id = 1")
+    body = "-- since the last update of tasks\nSELECT n FROM tasks WHERE id = 1"
+    db(f"CREATE FUNCTION total() RETURNS int LANGUAGE sql AS '{body}'")
+    db(f"CREATE PROCEDURE report(INOUT n int) LANGUAGE sql AS '{body.replace(' n ', ' tasks.n ')}'")
+    db("CREATE FUNCTION bump() RETURNS int LANGUAGE sql AS 'UPDATE tasks SET n = 3 RETURNING 1'")
+    reads = ["SELECT total()", "CALL report(NULL)", f"WITH one AS ({body}) SELECT * FROM one"]
+    for sql in reads * 2:
+        await read(sql)
+    assert loads[1:] == reads
+    with engine.begin() as connection:
+        connection.execute(text("SELECT bump()"))
+    assert [await read(sql) for sql in reads] == [3] * 3
+
+
+@pytest.mark.parametrize("kind", ["mysql"])
+async def test_under_autocommit_the_rows_before_an_error_count(cache, engine):
+    @cache.cached(60, ignore=["session"])
+    async def read(session):
+        return session.scalar(select(Task.n).filter_by(id=1))
+
+    with Session(engine.execution_options(isolation_level="AUTOCOMMIT")) as session:
+        await read(session)
+        with pytest.raises(DBAPIError):
+            rows = [{"id": 1, "n": 4}, {"id": 2, "n": "no number"}]
+            session.execute(text("UPDATE tasks SET n = :n WHERE id = :id"), rows)
+        assert await read(session) == await read(session) == 4
+    assert sum(stats.loads for stats in cache.stats().values()) == 2
+
+
+@on_postgres
+async def test_a_session_s_info_is_the_application_s_own(cache, engine):
+    @cache.cached(60)
+    async def read():
+        with Session(engine) as session:
+            with untracked():
+                held = session.get(Task, 1)
+            return session.get(Task, held.id).n
+
+    await read()
+    with Session(engine) as session:
+        event.listen(session, "after_commit", lambda session: session.info.clear())
+        session.get(Task, 1).n = 6
+        assert session.info == {}
+        session.commit()
+    assert await read() == 6

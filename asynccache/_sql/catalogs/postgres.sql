@@ -1,6 +1,8 @@
 -- The rows that catalog.py describes.
+-- Spelling out a view locks its tables, and must not wait for a migration that has one of them.
 WITH spaces AS (
     SELECT oid FROM pg_namespace WHERE nspname !~ '^(pg_|information_schema$)'
+        AND set_config('lock_timeout', '100ms', true) <> ''
 ), relations AS (
     SELECT oid, relname::text AS name, relkind FROM pg_class
     WHERE relkind IN ('r', 'p', 'm', 'f', 'v') AND relnamespace IN (SELECT oid FROM spaces)
