@@ -9,7 +9,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from asynccache._api.introspect import enclosing_frames, innermost
-from asynccache._keys.identity import NoIdentity, TooLarge, constant_identity, identify
+from asynccache._keys.identity import constant_identity, identify
 from asynccache._keys.modules import qualified_name
 
 
@@ -142,7 +142,7 @@ def _constant(value: Any) -> str:
         kind: Any = type(value)
         by_value = value is None or kind.__eq__ is not object.__eq__
         return identify(value) if by_value else ""
-    except (TypeError, NoIdentity, TooLarge):
+    except Exception:  # Besides NoIdentity and TooLarge, a `__hash__` may raise anything.
         return ""
 
 

@@ -59,7 +59,7 @@ def constant_identity(value: Any) -> str:
     try:
         identity = _Walk(foreign=False).identify(value, 0)
         hash(value)
-    except (TypeError, NoIdentity, TooLarge):
+    except Exception:  # Besides NoIdentity and TooLarge, a `__hash__` may raise anything.
         return ""
     return identity
 

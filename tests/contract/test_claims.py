@@ -136,6 +136,28 @@ async def test_closures_over_one_object_share(cache, key):
     assert await create_app(cache, db, key)(1) == await create_app(cache, db, key)(1)
 
 
+class Unbound:
+    """A proxy that is not usable yet, as a web framework's `request` is at import."""
+
+    def __hash__(self):
+        raise RuntimeError("working outside of a request")
+
+
+@pytest.mark.parametrize("make", [lambda: memoryview(bytearray(1)), Unbound])
+async def test_a_closure_may_hold_an_object_that_fails_to_hash(cache, make):
+    def define_over(held):
+        @cache.cached(ttl=60)
+        async def which():
+            return id(held), load()
+
+        return which
+
+    objects = make(), make()
+    for held, which in [(held, define_over(held)) for held in objects]:
+        assert (first := await which())[0] == id(held)
+        assert await which() == first
+
+
 async def test_closures_over_different_constants_are_apart_under_one_template(cache):
     assert [(await create_app(cache, db, "row:{id}")(0))[0] for db in "aba"] == list("aba")
 
