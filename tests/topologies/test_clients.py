@@ -102,6 +102,8 @@ async def test_the_clients_retries_do_not_prolong_an_outage(make_cache):
         assert await cached_row(cache, Origin())() == 1
 
 
+# redis-py itself calls this function, which Python 3.14 deprecates.
+@pytest.mark.filterwarnings("ignore:'asyncio.iscoroutinefunction':DeprecationWarning")
 async def test_the_clients_own_login_runs(make_cache, redis_server):
     logins = []
 
