@@ -15,6 +15,7 @@ from pydantic import BaseModel, create_model
 from asynccache import Unserializable
 from tests.helpers import Origin, joined, until
 from tests.pure.samples import Color, spelled
+from tests.pure.values import Cat, Dog
 
 FIELDS = {
     "price": (Decimal, Decimal("9.90")),
@@ -144,16 +145,6 @@ async def test_each_caller_s_result_is_its_own(make_cache, local, detach, typed)
             kept.append("the loader's")
     assert kept == [1, "the loader's"]
     assert origin.loads == 1
-
-
-@dataclasses.dataclass
-class Cat:
-    name: str
-
-
-@dataclasses.dataclass
-class Dog:
-    name: str
 
 
 async def test_an_unserializable_result_raises_and_leaves_nothing_behind(cache):
