@@ -1,6 +1,7 @@
 """Servers and caches for the tests, and an audit of what each test leaves behind."""
 
 import asyncio
+import logging
 import os
 import uuid
 
@@ -30,6 +31,14 @@ def pytest_asyncio_loop_factories(config, item):
         return loop
 
     return {kind: {"asyncio": asyncio.new_event_loop, "eager": eager}[kind]}
+
+
+@pytest.fixture(autouse=True)
+def logging_restored():
+    """Frameworks and commands configure the root logger, and later tests' `caplog` would see it."""
+    level = logging.root.level
+    yield
+    logging.root.setLevel(level)
 
 
 @pytest.fixture(scope="session")

@@ -280,7 +280,8 @@ async def test_a_mock_of_a_helper_reaches_instances():
 @pytest.mark.filterwarnings("ignore:.*deprecated inferred style")
 def test_litestar_reads_a_bound_method_s_annotations():
     handler = litestar.get("/")(Repo().get)
-    (operation,) = litestar.Litestar([handler]).openapi_schema.paths.values()
+    app = litestar.Litestar([handler], logging_config=None)
+    (operation,) = app.openapi_schema.paths.values()
     assert [parameter.name for parameter in operation.get.parameters] == ["id"]
 
 
