@@ -6,18 +6,18 @@ back, or, for synchronous callers, may never have existed. It runs only while it
 
 import asyncio
 import math
-import socket
 import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from asynccache._redis.breaker import Breakers, Health
 from asynccache._store.protocols import Backend, Store
 from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheError, describe
 from asynccache._support.events import log
+from asynccache._support.own_loop import OwnLoop
 
 Chore: TypeAlias = Callable[[Store], Awaitable[object]]
 
@@ -27,15 +27,6 @@ _LINGER = 5.0
 _TURNS_TO_NOTICE = 5
 """A loop needs a few to notice that its connection closed while the thread rested."""
 _MAX_CHORES = 10_000
-
-
-class _Loop(asyncio.SelectorEventLoop):
-    def time(self) -> float:
-        return monotonic()
-
-    async def getaddrinfo(self, host: Any, port: Any, **hints: Any) -> Any:
-        # The default uses a thread pool, which refuses work once the interpreter is exiting.
-        return socket.getaddrinfo(host, port, **hints)
 
 
 class Background:
@@ -82,7 +73,7 @@ class Background:
         going, reported = True, False
         while going:
             try:
-                with asyncio.Runner(loop_factory=_Loop) as runner:
+                with asyncio.Runner(loop_factory=OwnLoop) as runner:
                     store = runner.run(self._open())
                     try:
                         while going:
