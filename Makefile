@@ -9,7 +9,10 @@ BIN := .venv/bin
 ENV := .venv/.installed
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: test lint storm bench compare env lock redis redis-server
+# django-vcache needs Python 3.12. uv finds or fetches one, unless this names it.
+PEERS_PYTHON ?= >=3.12
+
+.PHONY: test lint storm bench compare peers env lock redis redis-server
 
 test: redis redis-server
 	$(BIN)/pytest -n 3 --dist loadfile --ignore tests/databases $(ARGS)
@@ -24,15 +27,18 @@ lint: $(ENV)
 storm: $(if $(findstring --redis-url,$(ARGS)),$(ENV),redis)
 	@$(BIN)/python -m benchmarks storm trouble hits $(ARGS)
 
-bench: redis
-	@$(BIN)/python -m benchmarks $(ARGS)
+# A trace is replayed beside the other libraries.
+bench: redis $(if $(findstring --trace,$(ARGS)),peers)
+	@$(if $(findstring --trace,$(ARGS)),.tools/peers/bin,$(BIN))/python -m benchmarks $(ARGS)
+
+compare: redis peers
+	@.tools/peers/bin/python -m benchmarks.compare $(ARGS)
 
 # The other libraries get an environment of their own, so that nothing else depends on them.
-compare: redis
-	$(UV) venv --quiet --allow-existing .tools/peers
+peers: | $(OWN_UV)
+	$(UV) venv --quiet --allow-existing --python "$(PEERS_PYTHON)" .tools/peers
 	$(UV) pip install --quiet --python .tools/peers --no-deps \
 		-r requirements.lock -r benchmarks/peers.lock -e .
-	@.tools/peers/bin/python -m benchmarks compare $(ARGS)
 
 env: $(ENV)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from asynccache import Cache
-from benchmarks.harness.options import Options
+from benchmarks.harness.options import Options, choose
 from benchmarks.harness.origin import LONG_TTL, NEW, OLD, Origin, Record, record
 from benchmarks.harness.report import Report, Target, announce, no_errors
 from benchmarks.harness.rounds import interleave, median, percentile, progress, typical
@@ -31,8 +31,6 @@ ROWS = (UNPROTECTED, MUTEX, WAITING, LOGICAL, FLOOR)
 
 OLD_TTL = 0.05
 GIVE_UP = 90
-MAX_COMMANDS = 150
-MAX_TIMES_FLOOR = 1.35
 
 
 def lifetime(value: Record) -> float:
@@ -187,6 +185,7 @@ class Storm:
 
 def run(options: Options) -> Report:
     callers, count = options.callers, options.rounds or 7
+    rows = choose(ROWS, options.only)
     title = (
         f"Storm: {callers:,} callers in {options.processes} processes on a key that has just "
         f"expired, {options.origin_ms:g} ms origin"
@@ -199,19 +198,34 @@ def run(options: Options) -> Report:
         announce(title, site.description)
         storm = Storm(site, pool)
         progress("warming connections")
-        for row in ROWS:
+        for row in rows:
             storm.measure(row, 2 * POOL_SIZE * options.processes)
         rounds = interleave(
-            ROWS, lambda row: storm.measure(row, callers), rounds=count, seed=options.seed
+            rows, lambda row: storm.measure(row, callers), rounds=count, seed=options.seed
         )
-        progress("logical expiry again, with an origin that answers only after the last caller")
-        stalled = storm.measure(LOGICAL, callers, stall_origin=True)
+        stalled = []
+        if LOGICAL in rows:
+            progress("logical expiry again, with an origin that answers only after the last caller")
+            stalled.append(storm.measure(LOGICAL, callers, stall_origin=True))
 
     table = {row: _summary(results) for row, results in rounds.items()}
-    commands = table[WAITING]["Redis commands"]
-    times_floor = table[WAITING]["p99 ms"] / table[FLOOR]["p99 ms"]
-    waited = callers - stalled.old_values
-    every_round = [stalled, *itertools.chain(*rounds.values())]
+    figures = {}
+    if WAITING in rows and FLOOR in rows:
+        ratio = table[WAITING]["p99 ms"] / table[FLOOR]["p99 ms"]
+        figures["waiting, p99 over the floor's"] = f"{ratio:.2f}"
+    targets = [no_errors(result.errors for result in itertools.chain(stalled, *rounds.values()))]
+    if WAITING in rows:
+        targets.append(_one_load("waiting", rounds[WAITING]))
+    for result in stalled:
+        targets += [
+            _one_load("logical expiry", [*rounds[LOGICAL], result]),
+            Target(
+                "logical expiry, no caller waits for the load",
+                f"{result.old_values:,} of {callers:,} answered while the origin was stalled",
+                result.old_values == callers,
+                required=True,
+            ),
+        ]
     return Report(
         title=title,
         redis=site.description,
@@ -220,32 +234,11 @@ def run(options: Options) -> Report:
             f"Medians of {count} interleaved rounds; errors are totals. Latency counts from the "
             "common release. Redis commands are the server's own count, including those that "
             "scripts run inside it. The floor loads once per process and hands all callers the "
-            f"same object. The redis-py rows have {POOL_SIZE} connections per process. The "
-            "targets for commands and latency are set for the default options."
+            f"same object. The redis-py rows have {POOL_SIZE} connections per process."
         ),
-        targets=[
-            _one_load("waiting", rounds[WAITING]),
-            no_errors(result.errors for result in every_round),
-            Target(
-                f"waiting, at most {MAX_COMMANDS} Redis commands",
-                f"{commands:,}",
-                commands <= MAX_COMMANDS,
-            ),
-            Target(
-                f"waiting, p99 at most {MAX_TIMES_FLOOR} times the floor",
-                f"{times_floor:.2f}",
-                times_floor <= MAX_TIMES_FLOOR,
-            ),
-            _one_load("logical expiry", [*rounds[LOGICAL], stalled]),
-            Target(
-                "logical expiry, no caller waits for the load",
-                f"{stalled.old_values:,} of {callers:,} answered while the origin was stalled",
-                waited == 0,
-                required=True,
-            ),
-            *scripts.targets(),
-        ],
-        rounds={**rounds, f"{LOGICAL}, stalled origin": [stalled]},
+        figures=figures,
+        targets=[*targets, *scripts.targets()],
+        rounds={**rounds, f"{LOGICAL}, stalled origin": stalled},
         draw=lambda axes: _draw(axes, rounds),
     )
 

@@ -2,12 +2,16 @@
 
 import argparse
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
 from redis.connection import parse_url
+
+
+class BadInput(Exception):
+    """An option or a file that a benchmark cannot use."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,8 @@ class Options:
     processes: int
     origin_ms: float
     rounds: int | None
+    only: Sequence[str]
+    peers: Sequence[str]
     seed: int
     callers: int
     valid_ids: int
@@ -30,6 +36,23 @@ class Options:
     @property
     def origin_seconds(self) -> float:
         return self.origin_ms / 1000
+
+
+def choose(names: Iterable[str], wanted: Sequence[str]) -> list[str]:
+    """The names that `wanted` gives whole, or else in part. With nothing wanted, all of them."""
+    spelt = {name: _spelling(name) for name in names}
+    chosen = set()
+    for word in map(_spelling, wanted):
+        found = [name for name in spelt if word == spelt[name]]
+        if not (found := found or [name for name in spelt if word in spelt[name]]):
+            raise BadInput(f"nothing is called {word!r}; choose from {', '.join(spelt.values())}")
+        chosen.update(found)
+    return [name for name in spelt if name in chosen or not wanted]
+
+
+def _spelling(name: str) -> str:
+    """A name as it is typed: "hits, 1,000 keys" is hits-1000-keys."""
+    return "-".join(re.findall(r"[\w.]+", name.lower().replace(",", "")))
 
 
 def without_passwords(text: str) -> str:
@@ -64,14 +87,14 @@ def _url(text: str) -> str:
     return text
 
 
-def parse(benchmarks: Sequence[str], usual: Sequence[str]) -> tuple[list[str], Options]:
+def parse(command: str, benchmarks: Sequence[str]) -> tuple[list[str], Options]:
     """The benchmarks to run, and their options."""
-    parser = _Parser(prog="python -m benchmarks", allow_abbrev=False)
+    parser = _Parser(prog=command, allow_abbrev=False)
     parser.add_argument(
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"any of {', '.join(benchmarks)} (default: all but compare)",
+        help=f"any of {', '.join(benchmarks)} (default: all)",
     )
     parser.add_argument(
         "--redis-url",
@@ -93,6 +116,17 @@ def parse(benchmarks: Sequence[str], usual: Sequence[str]) -> tuple[list[str], O
         metavar="N",
         help="measurements of each row (default: 3 to 7, by benchmark)",
     )
+    for flag, meaning in [
+        ("--only", "speeds, storm: the kinds of work or the rows to measure"),
+        ("--peers", "speeds, races: the libraries to measure"),
+    ]:
+        parser.add_argument(
+            flag,
+            type=lambda text: text.split(","),
+            default=(),
+            metavar="A,B",
+            help=f"{meaning}, by name or part of one, with hyphens for spaces (default: all)",
+        )
     numbers: list[tuple[str, type[int] | type[float], float, float, float, str]] = [
         ("--processes", int, 4, 1, 64, "worker processes; hits always uses one"),
         ("--origin-ms", float, 50, 1, 2_000, "origin latency; penetration always uses 1"),
@@ -116,7 +150,7 @@ def parse(benchmarks: Sequence[str], usual: Sequence[str]) -> tuple[list[str], O
         )
 
     values = vars(parser.parse_intermixed_args())
-    names = values.pop("names") or list(usual)
+    names = values.pop("names") or list(benchmarks)
     options = Options(**values)
     for name in names:
         if name not in benchmarks:

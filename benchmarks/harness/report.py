@@ -6,7 +6,7 @@ import platform
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -48,6 +48,8 @@ class Report:
     targets: Sequence[Target]
     rounds: Mapping[str, Sequence[object]]
     draw: Callable[["Axes"], None]
+    figures: Mapping[str, str] = field(default_factory=dict)
+    """Measurements that have no place in the table."""
 
     @property
     def correct(self) -> bool:
@@ -55,6 +57,8 @@ class Report:
 
     def publish(self, name: str, options: Options) -> None:
         print(f"\n{self._table()}\n\n{textwrap.fill(self.notes, 100)}\n")
+        for subject, figure in self.figures.items():
+            print(f"  {subject}: {figure}")
         for target in self.targets:
             verdict = "met" if target.met else "FAILED" if target.required else "MISSED"
             print(f"  {verdict:<7}{target.goal}: {target.measured}")
@@ -87,6 +91,7 @@ class Report:
             },
             "table": self.table,
             "notes": self.notes,
+            "figures": self.figures,
             "targets": self.targets,
             "rounds": self.rounds,
         }

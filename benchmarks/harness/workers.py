@@ -63,7 +63,9 @@ class Workers(Generic[W]):
         self._processes: list[BaseProcess] = []
 
     def __enter__(self) -> Self:
-        context = multiprocessing.get_context("spawn")
+        # Each is forked from a process that has done nothing but the slowest imports.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["asynccache", "benchmarks.harness.command"])
         for index in range(self._options.processes):
             ours, theirs = context.Pipe()
             args = (theirs, self._kind, index, self._address, self._options)
