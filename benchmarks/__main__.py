@@ -7,6 +7,7 @@ from benchmarks.harness.command import main
 USUAL = (
     *("storm", "trouble", "hits", "surge", "paths", "overhead", "penetration", "expiry"),
     *("outage", "locks", "scripts", "batches", "values", "staleness", "tenants", "capture"),
+    "operations",
 )
 """Each is a module of this package with a `run`."""
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from asynccache import Cache
 from benchmarks.harness.options import Options
 from benchmarks.harness.origin import LONG_TTL, Record, record
-from benchmarks.harness.report import Report, Target, announce, no_errors
-from benchmarks.harness.rounds import interleave, median, percentile
+from benchmarks.harness.report import Check, Report, announce, no_errors
+from benchmarks.harness.rounds import interleave, median, medians_of, percentile
 from benchmarks.harness.site import open_site
 from benchmarks.harness.slowlog import timing_scripts
 from benchmarks.harness.workers import Worker, Workers
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 GATHER, BATCH, HUGE = "gather over cached", "cached_many", "cached_many, ten times the ids"
-MOST_GROWTH = 12
-MAX_STALL_MS = 100
 STATES = ("cold", "warm")
 
 
@@ -114,36 +112,27 @@ def run(options: Options) -> Report:
     batches = measured[BATCH] + measured[HUGE]
     queries = {tuple(results[state].queries for state in STATES) for results in batches}
     growth = table[f"{HUGE}, cold"]["ms"] / table[f"{BATCH}, cold"]["ms"]
-    stall = table[f"{HUGE}, cold"]["longest stall ms"]
     return Report(
         title=title,
         redis=site.description,
         table=table,
         notes=(
-            f"Medians of {count} interleaved rounds, in one process, with a {options.origin_ms:g} "
+            f"{medians_of(count)}, in one process, with a {options.origin_ms:g} "
             "ms origin. The stall is the longest turn of the event loop, garbage collection "
             "included. Meanwhile another task reads one cached entry again and again."
         ),
-        targets=[
+        checks=[
             no_errors(result.errors for results in rounds.values() for result in results),
-            Target(
+            Check(
                 "cached_many makes one query when cold, and none when warm",
                 "; ".join(f"{cold} and {warm}" for cold, warm in sorted(queries)),
                 queries == {(1, 0)},
-                required=True,
             ),
-            Target(
-                f"ten times the missing ids take at most {MOST_GROWTH} times as long",
-                f"{growth:.1f}",
-                growth <= MOST_GROWTH,
-            ),
-            Target(
-                f"they stall the loop for at most {MAX_STALL_MS} ms",
-                f"{stall:.0f} ms",
-                stall <= MAX_STALL_MS,
-            ),
-            *scripts.targets(),
         ],
+        figures={
+            "ten times the missing ids, times the time": f"{growth:.1f}",
+            **scripts.figures(),
+        },
         rounds=rounds,
         draw=lambda axes: _draw(axes, table),
     )

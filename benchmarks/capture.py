@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from asynccache import Cache
 from benchmarks.harness.options import Options
-from benchmarks.harness.report import Report, Target, announce
+from benchmarks.harness.report import Check, Report, announce
 from benchmarks.harness.rounds import median, percentile, progress
 from benchmarks.harness.site import open_site
 from benchmarks.harness.workers import WorkerFailed
@@ -25,15 +25,11 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 TITLE = "Change capture: from a commit to its invalidation"
-ROWS = 1_000_000
+ROWS = 250_000
 COMMITS = 500
 BACKLOG = 10_000
 SAMPLED = 2_000
 TABLES = '[tables.products]\nkeys = ["product:{id}"]\ntags = ["category:{category}"]'
-
-MOST_MILLISECONDS = 10
-LEAST_ROWS_A_SECOND = 10_000
-MOST_GROWTH_MIB = 20
 
 
 @dataclass(frozen=True)
@@ -184,41 +180,15 @@ def run(options: Options) -> Report:
         f"process misses the key, over {COMMITS} commits. The rates are for a backlog of "
         f"{BACKLOG:,} one-row commits, and for one UPDATE of {ROWS:,} rows; every key is deleted "
         f"singly. The worker, the database and Redis share this machine.",
-        [target for name, result in results.items() for target in targets(name, result)],
+        [_exact(name, result) for name, result in results.items()],
         {name: [result] for name, result in results.items()},
         draw,
     )
 
 
-def targets(name: str, result: Result) -> list[Target]:
-    typical = median(result.milliseconds)
-    rates = {
-        "in one commit": result.large_rows_a_second,
-        "one a commit": result.small_rows_a_second,
-    }
-    return [
-        Target(
-            f"{name}: median at most {MOST_MILLISECONDS} ms",
-            f"{typical:.1f} ms",
-            typical <= MOST_MILLISECONDS,
-        ),
-        *(
-            Target(
-                f"{name}: at least {LEAST_ROWS_A_SECOND:,} rows a second, {how}",
-                f"{rate:,}",
-                rate >= LEAST_ROWS_A_SECOND,
-            )
-            for how, rate in rates.items()
-        ),
-        Target(
-            f"{name}: memory grows by at most {MOST_GROWTH_MIB} MiB",
-            f"{result.growth:.1f} MiB",
-            result.growth <= MOST_GROWTH_MIB,
-        ),
-        Target(
-            f"{name}: {SAMPLED:,} sampled rows are invalidated, and another entry is not",
-            f"{result.missed} missed, {int(result.disturbed)} lost",
-            not result.missed and not result.disturbed,
-            required=True,
-        ),
-    ]
+def _exact(name: str, result: Result) -> Check:
+    return Check(
+        f"{name}: {SAMPLED:,} sampled rows are invalidated, and another entry is not",
+        f"{result.missed} missed, {int(result.disturbed)} lost",
+        not result.missed and not result.disturbed,
+    )

@@ -15,8 +15,8 @@ import redis.asyncio
 from asynccache import Cache
 from benchmarks.harness.options import Options
 from benchmarks.harness.origin import LONG_TTL, RECORD_BYTES, Origin, Record, record
-from benchmarks.harness.report import Report, Target, announce, no_errors
-from benchmarks.harness.rounds import interleave, median
+from benchmarks.harness.report import Check, Report, announce, no_errors
+from benchmarks.harness.rounds import interleave, median, medians_of
 from benchmarks.harness.site import Address, open_site
 from benchmarks.harness.slowlog import timing_scripts
 from benchmarks.harness.workers import Worker, Workers
@@ -29,8 +29,7 @@ CACHED = "asynccache"
 ROWS = (PLAIN, CACHED)
 
 TASKS = 256
-SECONDS = 1.0
-MIN_SPEED_UP = 12
+SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -128,24 +127,21 @@ def run(options: Options) -> Report:
             for row, values in speeds.items()
         },
         notes=(
-            f"Medians of {count} interleaved rounds of {SECONDS:g} s. redis-py has its default "
+            f"{medians_of(count)} of {SECONDS:g} s. redis-py has its default "
             "settings, hiredis and a warm connection for each task. asynccache has no local tier."
         ),
-        targets=[
+        checks=[
             no_errors(result.errors for results in rounds.values() for result in results),
-            Target(
+            Check(
                 "every call is a hit that Redis served",
                 f"{hits:,} calls, {keys_read:,} keys read on the server, {loads:,} loads",
                 loads == 0 and keys_read >= hits,
-                required=True,
             ),
-            Target(
-                f"at least {MIN_SPEED_UP} times plain redis-py",
-                f"{speed_up:.1f}",
-                speed_up >= MIN_SPEED_UP,
-            ),
-            *scripts.targets(),
         ],
+        figures={
+            "times redis-py's rate": f"{speed_up:.1f}",
+            **scripts.figures(),
+        },
         rounds=rounds,
         draw=lambda axes: _draw(axes, speeds),
     )

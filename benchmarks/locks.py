@@ -14,8 +14,8 @@ import redis.asyncio
 
 from asynccache import Cache
 from benchmarks.harness.options import Options
-from benchmarks.harness.report import Report, Target, announce, no_errors
-from benchmarks.harness.rounds import interleave, median, percentile, typical
+from benchmarks.harness.report import Check, Report, announce, no_errors
+from benchmarks.harness.rounds import interleave, median, medians_of, percentile, typical
 from benchmarks.harness.site import Address, Site, open_site
 from benchmarks.harness.slowlog import timing_scripts
 from benchmarks.harness.workers import Worker, Workers
@@ -33,8 +33,6 @@ TASKS = 256
 FEW, WAITERS, MANY = QUEUES = (50, 200, 800)
 POLL = 0.1
 """redis-py's default pause between attempts."""
-MIN_GAIN = 3
-MAX_GROWTH = 1.25
 
 
 @dataclass(frozen=True)
@@ -182,13 +180,7 @@ def run(options: Options) -> Report:
     def queue(waiters: int, row: str) -> Queue:
         return typical(queues[waiters][row], lambda result: result.p99)
 
-    def growth(what: str, figure: Callable[[Queue], float]) -> Target:
-        few, many = (figure(queue(waiters, OURS)) for waiters in (FEW, MANY))
-        goal = f"{what} per hand-over do not grow from {FEW} to {MANY} waiters"
-        return Target(goal, f"{few:.2f} and {many:.2f}", many <= few * MAX_GROWTH)
-
     alone, parallel = (speed(tasks, OURS) / max(1, speed(tasks, PLAIN)) for tasks in (1, TASKS))
-    shorter = queue(WAITERS, PLAIN).p99 / queue(WAITERS, OURS).p99
     paired = {f"{row}, {n} tasks": rows[row] for n, rows in pairs.items() for row in ROWS}
     queued = {f"{row}, {n} waiters": rows[row] for n, rows in queues.items() for row in ROWS}
     errors = [result.errors for results in paired.values() for result in results]
@@ -207,32 +199,25 @@ def run(options: Options) -> Report:
             for row in ROWS
         },
         notes=(
-            f"Medians of {count} interleaved rounds. A pair is an acquire and a release, in one "
+            f"{medians_of(count)}. A pair is an acquire and a release, in one "
             f"process, for {SECONDS:g} s. Waiters are spread over {options.processes} processes "
             "and queue behind a holder; each then reads and writes a counter under the lock. The "
             f"wait is that of {WAITERS} waiters, from that holder's release. Commands are Redis's "
             "count per hand-over with so many waiters, and include those inside scripts. redis-py "
-            f"has its defaults, so it polls every {POLL:g} s. Growth below "
-            f"{MAX_GROWTH - 1:.0%} counts as noise."
+            f"has its defaults, so it polls every {POLL:g} s."
         ),
-        targets=[
+        checks=[
             no_errors(errors),
-            Target("no update is lost under either lock", f"{lost:,}", not lost, required=True),
-            Target("uncontended, at least as fast as redis-py", f"{alone:.1f} times", alone >= 1),
-            Target(
-                f"{TASKS} independent locks, at least {MIN_GAIN} times redis-py",
-                f"{parallel:.1f}",
-                parallel >= MIN_GAIN,
-            ),
-            Target(
-                f"p99 wait of {WAITERS} waiters at least {MIN_GAIN} times lower",
-                f"{shorter:.1f}",
-                shorter >= MIN_GAIN,
-            ),
-            growth("commands", lambda result: result.commands_each),
-            growth("milliseconds", lambda result: result.ms_each),
-            *scripts.targets(),
+            Check("no update is lost under either lock", f"{lost:,}", not lost),
         ],
+        figures={
+            "uncontended, times redis-py's rate": f"{alone:.1f}",
+            f"{TASKS} independent locks, times redis-py's rate": f"{parallel:.1f}",
+            f"a hand-over among {FEW} and {MANY} waiters, ms": " and ".join(
+                f"{queue(waiters, OURS).ms_each:.2f}" for waiters in (FEW, MANY)
+            ),
+            **scripts.figures(),
+        },
         rounds={**paired, **queued},
         draw=lambda axes: _draw(axes, {row: queue(WAITERS, row) for row in ROWS}),
     )

@@ -14,8 +14,8 @@ from asynccache import Cache
 from benchmarks.harness.options import Options
 from benchmarks.harness.origin import LONG_TTL, Record, record
 from benchmarks.harness.pace import calls_a_second
-from benchmarks.harness.report import Report, Target, announce
-from benchmarks.harness.rounds import median, progress, with_spread
+from benchmarks.harness.report import Report, announce
+from benchmarks.harness.rounds import median, medians_of, progress, with_spread
 from benchmarks.harness.site import Address, open_site
 from benchmarks.harness.workers import Worker, Workers
 
@@ -23,15 +23,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 PLAIN, CACHED = WAYS = "redis-py", "asynccache"
-TASKS, KEYS, BATCHES, SECONDS = 256, 1_000, 20, 0.5
+TASKS, KEYS, BATCHES, SECONDS = 256, 1_000, 10, 0.25
 
 MISSES, LONE_MISSES = f"a miss, among {TASKS} tasks", "a miss, one at a time"
 SET, GET, COLD, WARM = (
     f"{KEYS:,} keys: {work}"
     for work in ("set_many", "get_many", "cached_many, missing", "cached_many, cached")
 )
-MOST_TIMES = {MISSES: 0.25, SET: 1, GET: 1.5, COLD: 1.5, WARM: 1.5}
-"""How many times redis-py's time each may take."""
 
 Round = dict[str, dict[str, float]]
 """Microseconds, by way and then by kind of work."""
@@ -114,7 +112,7 @@ class OverheadWorker(Worker):
 
 
 def run(options: Options) -> Report:
-    title, count = "Misses and batches, beside redis-py", options.rounds or 7
+    title, count = "Misses and batches, beside redis-py", options.rounds or 5
     with (
         open_site(options.redis_url) as site,
         Workers(OverheadWorker, site.address, replace(options, processes=1)) as pool,
@@ -141,20 +139,13 @@ def run(options: Options) -> Report:
             for work, ratio in ratios.items()
         },
         notes=(
-            f"Medians of {count} interleaved rounds in one process, with half the range. Keys are "
+            f"{medians_of(count)} in one process, with half the range. Keys are "
             "new, and the loader costs nothing. redis-py does GET and then SET for a miss, MGET "
             f"and a pipeline for a batch, and has a connection for each of the {TASKS} tasks. A "
             f"round's figure for a batch is the median of {BATCHES}. The last column is the median "
             "of the rounds' own ratios."
         ),
-        targets=[
-            Target(
-                f"{work}, at most {most:g} times the time",
-                f"{ratios[work]:.2f}",
-                ratios[work] <= most,
-            )
-            for work, most in MOST_TIMES.items()
-        ],
+        checks=[],
         rounds={"microseconds": rounds},
         draw=lambda axes: _draw(axes, ratios),
     )

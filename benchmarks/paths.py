@@ -9,13 +9,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import pydantic
 import uvloop
 
 from asynccache import Cache, depends_on
 from benchmarks.harness.delay import delayed
 from benchmarks.harness.options import Options
-from benchmarks.harness.origin import LONG_TTL, Record, record
+from benchmarks.harness.origin import LONG_TTL, Product, Record, record
 from benchmarks.harness.pace import calls_a_second
 from benchmarks.harness.report import Report, announce
 from benchmarks.harness.rounds import interleave, median, with_spread
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 TASKS = 256
-SECONDS = 0.5
+SECONDS = 0.25
 HUGE = 10 * 2**20
 BATCH = 10_000
 
@@ -39,22 +38,6 @@ DEPENDENT = "20 dependencies"
 ROWS = (PLAIN, MODEL, TAGGED, DEPENDENT, LARGE, UVLOOP, CLUSTER, DELAYED)
 MANY, SINGLE, MISSES = "hits, 256 tasks", "hits, 1 task", "misses, 256 tasks"
 LONE_MISSES = "misses, 1 task"
-
-
-class Seller(pydantic.BaseModel):
-    id: int
-    country: str
-
-
-class Product(pydantic.BaseModel):
-    id: int
-    version: int
-    name: str
-    price: float
-    in_stock: bool
-    categories: list[str]
-    seller: Seller
-    description: str
 
 
 @dataclass(frozen=True)
@@ -169,7 +152,8 @@ def run(options: Options) -> Report:
             f"call of the first row, in microseconds, is {costs}. The longest wait of a small read "
             f"is {held_up}."
         ),
-        targets=scripts.targets(),
+        checks=[],
+        figures=scripts.figures(),
         rounds={**rounds, "longest waits, ms": waits},
         draw=lambda axes: _draw(axes, rounds),
     )

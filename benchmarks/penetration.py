@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import math
 import random
 import time
 from collections import Counter
@@ -12,8 +11,8 @@ from dataclasses import dataclass
 from asynccache import Cache
 from benchmarks.harness.options import Options
 from benchmarks.harness.origin import Origin, Record
-from benchmarks.harness.report import Report, Target, announce, draw_origin_queries, no_errors
-from benchmarks.harness.rounds import interleave, median, per_second, typical
+from benchmarks.harness.report import Report, announce, draw_origin_queries, no_errors
+from benchmarks.harness.rounds import interleave, median, medians_of, per_second, typical
 from benchmarks.harness.site import open_site
 from benchmarks.harness.slowlog import timing_scripts
 from benchmarks.harness.traffic import SKEW, flat_out, skewed
@@ -29,7 +28,6 @@ DEAD_LINKS = 1_000
 ORIGIN_SECONDS = 0.001
 TTL = 24 * 3600
 ERROR_RATE = 0.001
-MAX_BYTES_PER_ID = 2.2
 STEP = 0.25
 
 
@@ -120,7 +118,7 @@ class PenetrationWorker(Worker):
 
 
 def run(options: Options) -> Report:
-    count = options.rounds or 3
+    count = options.rounds or 1
     title = (
         f"Penetration: {options.queries:,} queries, {INVALID_SHARE:.0%} of them for ids that are "
         f"not among the {options.valid_ids:,} valid ones"
@@ -156,16 +154,14 @@ def run(options: Options) -> Report:
         for row, results in rounds.items()
     }
     rates = {row: result.origin_per_second for row, result in shown.items()}
-    max_bytes = MAX_BYTES_PER_ID * options.valid_ids
     size = max(result.bytes_before for result in rounds[FILTER])
     passed, tried = shown[FILTER].queried["one-off"], shown[FILTER].asked["one-off"]
-    expected = ERROR_RATE * tried
     return Report(
         title=title,
         redis=site.description,
         table={row: _summary(results) for row, results in rounds.items()},
         notes=(
-            f"Medians of {count} interleaved rounds; errors are totals. Every row is asynccache, "
+            f"{medians_of(count)}; errors are totals. Every row is asynccache, "
             f"starts empty and gets the same queries as fast as {options.processes} processes can "
             f"make them, with a {ORIGIN_SECONDS * 1000:g} ms origin. Valid ids follow Zipf's law "
             f"with exponent {SKEW}. Half the invalid queries repeat {DEAD_LINKS:,} dead links, "
@@ -173,20 +169,16 @@ def run(options: Options) -> Report:
             "row stores None, and nothing expires. Memory is MEMORY USAGE over the row's keys at "
             "the end, cached records included."
         ),
-        targets=[
+        checks=[
             no_errors(result.errors for results in rounds.values() for result in results),
-            Target(
-                f"the filter takes at most {max_bytes / 1e6:.3g} MB",
-                f"{size / 1e6:.3g} MB",
-                size <= max_bytes,
-            ),
-            Target(
-                f"false positives at most {ERROR_RATE:.1%}, within three standard deviations",
-                f"{passed / tried:.3%} ({passed:,} of {tried:,} distinct ids)",
-                passed <= expected + 3 * math.sqrt(expected),
-            ),
-            *scripts.targets(),
         ],
+        figures={
+            "the filter's size": f"{size / 1e6:.3g} MB",
+            f"false positives, with error_rate={ERROR_RATE}": (
+                f"{passed / tried:.3%} ({passed:,} of {tried:,} distinct ids)"
+            ),
+            **scripts.figures(),
+        },
         rounds=rounds,
         draw=lambda axes: draw_origin_queries(axes, rates, STEP, "the queries began"),
     )

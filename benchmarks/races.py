@@ -14,8 +14,8 @@ from benchmarks.harness import peers
 from benchmarks.harness.options import Options
 from benchmarks.harness.origin import Origin, Record
 from benchmarks.harness.peers import OURS
-from benchmarks.harness.report import Report, Target, announce
-from benchmarks.harness.rounds import interleave, median, percentile, with_spread
+from benchmarks.harness.report import Check, Report, announce
+from benchmarks.harness.rounds import interleave, median, medians_of, percentile, with_spread
 from benchmarks.harness.site import Address
 from benchmarks.harness.versions import Versions, versions_file
 from benchmarks.harness.workers import Worker, Workers, seconds_until, soon
@@ -141,22 +141,22 @@ def run(options: Options) -> Report:
         redis=server.description,
         table={peer: _summary(results) for peer, results in rounds.items()},
         notes=(
-            f"{peers.versions(names)}. Medians of {count} interleaved rounds in fresh processes, "
+            f"{peers.versions(names)}. {medians_of(count)} in fresh processes, "
             "with half the range as a share of the median; reads are totals. The storm is "
             f"{options.callers:,} callers in {options.processes} processes on a missing key, cut "
             f"off at {STORM_LIMIT} s. A read is stale if it gives a version older than one whose "
             "invalidation had returned before it began."
         ),
-        targets=[_flawless(peer, rounds[peer]) for peer in (OURS,) if peer in rounds],
+        checks=[_flawless(peer, rounds[peer]) for peer in (OURS,) if peer in rounds],
         rounds=rounds,
         draw=lambda axes: _draw(axes, rounds),
     )
 
 
-def _flawless(peer: str, results: list[Round]) -> Target:
+def _flawless(peer: str, results: list[Round]) -> Check:
     counts = [f"{r.storm_loads}/{r.storm_errors.total()}/{r.stale_reads}" for r in results]
-    goal = f"{peer} has 1 load, no error and no stale read in every round"
-    return Target(goal, " ".join(counts), set(counts) == {"1/0/0"}, required=True)
+    claim = f"{peer} has 1 load, no error and no stale read in every round"
+    return Check(claim, " ".join(counts), set(counts) == {"1/0/0"})
 
 
 def _summary(results: list[Round]) -> dict[str, float | str]:

@@ -10,8 +10,8 @@ import redis.asyncio
 
 from asynccache import Cache
 from benchmarks.harness.options import Options
-from benchmarks.harness.report import Report, Target, announce
-from benchmarks.harness.rounds import interleave, median
+from benchmarks.harness.report import Check, Report, announce
+from benchmarks.harness.rounds import interleave, median, medians_of
 from benchmarks.harness.site import Address, open_site
 from benchmarks.harness.slowlog import timing_scripts
 from benchmarks.harness.workers import Worker, Workers
@@ -123,16 +123,16 @@ def run(options: Options) -> Report:
             row: {"ms": ms, "pairs a second": round(PAIRS / ms * 1000)} for row, ms in times.items()
         },
         notes=(
-            f"Medians of {count} interleaved rounds of {REPEATS} repeats, from one task. Single "
+            f"{medians_of(count)} of {REPEATS} repeats, from one task. Single "
             f"commands take {2 * PAIRS} round trips, the pipeline two and the transaction three, "
             "and the script one. Only the transaction and the script are atomic. The first four "
             "rows use redis-py. The last makes separate calls, each atomic for its key, which "
             "also check the entry's tags, revoke its load and tell local tiers."
         ),
-        targets=[
-            Target("every counter is exact", f"{wrong:,} wrong", not wrong, required=True),
-            *scripts.targets(),
+        checks=[
+            Check("every counter is exact", f"{wrong:,} wrong", not wrong),
         ],
+        figures=scripts.figures(),
         rounds=rounds,
         draw=lambda axes: _draw(axes, times),
     )

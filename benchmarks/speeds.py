@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from benchmarks.harness import peers
 from benchmarks.harness.options import BadInput, Options, choose
-from benchmarks.harness.origin import RECORD_BYTES, record
+from benchmarks.harness.origin import RECORD_BYTES, frozen, record
 from benchmarks.harness.pace import calls_a_second
 from benchmarks.harness.peers import (
     ASYNC_LRU,
@@ -25,7 +25,7 @@ from benchmarks.harness.peers import (
     WITH_COPIES,
 )
 from benchmarks.harness.report import Report, announce
-from benchmarks.harness.rounds import interleave, median, progress, with_spread
+from benchmarks.harness.rounds import interleave, median, medians_of, progress, with_spread
 from benchmarks.harness.site import Address
 from benchmarks.harness.traffic import flat_out
 from benchmarks.harness.workers import Worker, Workers
@@ -37,16 +37,6 @@ if TYPE_CHECKING:
 TASKS = 256
 SECONDS = 0.25
 FROZEN_LIMIT = 6
-
-
-@dataclass(frozen=True)
-class Product:
-    id: int
-    name: str
-    price: float
-    in_stock: bool
-    categories: tuple[str, ...]
-    description: str
 
 
 @dataclass(frozen=True)
@@ -69,7 +59,7 @@ WORKS = {
     DATACLASS: Work(
         1,
         TASKS,
-        Product(1, "Product 1", 19.99, True, ("kitchen", "sale"), "x" * 140),
+        frozen(1),
         tuple(peer for peer in WITH_COPIES if peer != peers.CACHEKIT),  # It does not store one.
     ),
     MISSES: Work(TASKS, 0, record(1)),
@@ -192,7 +182,7 @@ def run(options: Options) -> Report:
         rates = {
             work: _rates(work, pools, count, options.seed) for work in chosen if work != FROZEN
         }
-        frozen = _while_frozen(server, pools) if FROZEN in chosen else {}
+        outcomes = _while_frozen(server, pools) if FROZEN in chosen else {}
 
     return Report(
         title=title,
@@ -200,11 +190,11 @@ def run(options: Options) -> Report:
         table={
             peer: {work: with_spread(by[peer]) if peer in by else "" for work, by in rates.items()}
             | {"own copy": copies[peer]}
-            | ({FROZEN: frozen[peer]} if frozen else {})
+            | ({FROZEN: outcomes[peer]} if outcomes else {})
             for peer in names
         },
         notes=(
-            f"{peers.versions(names)}. Medians of {count} interleaved rounds of {SECONDS:g} s, "
+            f"{peers.versions(names)}. {medians_of(count)} of {SECONDS:g} s, "
             "with half the range as a share of the median. Each library has one process. Values "
             f"are {RECORD_BYTES}-byte dicts, and hits go round {TASKS} keys, unless the column "
             f"says otherwise. The column of {WIDE} and the misses have {TASKS} tasks; a str and a "
@@ -212,7 +202,7 @@ def run(options: Options) -> Report:
             "calls are made in a row. A ratio is the median of the rounds' own ratios."
         ),
         figures=_ratios(rates),
-        targets=[],
+        checks=[],
         rounds={f"{peer}: {work}": it for work, by in rates.items() for peer, it in by.items()},
         draw=lambda axes: _draw(axes, names, rates),
     )

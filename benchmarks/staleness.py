@@ -13,7 +13,7 @@ import redis.asyncio
 from asynccache import Cache
 from benchmarks.harness.options import Options
 from benchmarks.harness.origin import LONG_TTL
-from benchmarks.harness.report import Report, Target, announce, no_errors
+from benchmarks.harness.report import Check, Report, announce, no_errors
 from benchmarks.harness.rounds import interleave, median
 from benchmarks.harness.site import open_site
 from benchmarks.harness.slowlog import timing_scripts
@@ -195,11 +195,11 @@ def run(options: Options) -> Report:
             f"The double delete comes after the write and {SECOND_DELETE_AFTER * 1000:g} ms later. "
             "Rows are written often, to provoke races; that also cuts each stale spell short."
         ),
-        targets=[
+        checks=[
             no_errors(result.errors for results in rounds.values() for result in results),
-            Target("no stale read from asynccache", f"{stale} of {reads:,}", not stale, True),
-            *scripts.targets(),
+            Check("no stale read from asynccache", f"{stale} of {reads:,}", not stale),
         ],
+        figures=scripts.figures(),
         rounds=rounds,
         draw=lambda axes: _draw(axes, table),
     )

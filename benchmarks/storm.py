@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from asynccache import Cache
 from benchmarks.harness.options import Options, choose
 from benchmarks.harness.origin import LONG_TTL, NEW, OLD, Origin, Record, record
-from benchmarks.harness.report import Report, Target, announce, no_errors
-from benchmarks.harness.rounds import interleave, median, percentile, progress, typical
+from benchmarks.harness.report import Check, Report, announce, no_errors
+from benchmarks.harness.rounds import interleave, median, medians_of, percentile, progress, typical
 from benchmarks.harness.site import Address, Site, open_site
 from benchmarks.harness.slowlog import timing_scripts
 from benchmarks.harness.textbook import POOL_SIZE, Textbook
@@ -213,17 +213,16 @@ def run(options: Options) -> Report:
     if WAITING in rows and FLOOR in rows:
         ratio = table[WAITING]["p99 ms"] / table[FLOOR]["p99 ms"]
         figures["waiting, p99 over the floor's"] = f"{ratio:.2f}"
-    targets = [no_errors(result.errors for result in itertools.chain(stalled, *rounds.values()))]
+    checks = [no_errors(result.errors for result in itertools.chain(stalled, *rounds.values()))]
     if WAITING in rows:
-        targets.append(_one_load("waiting", rounds[WAITING]))
+        checks.append(_one_load("waiting", rounds[WAITING]))
     for result in stalled:
-        targets += [
+        checks += [
             _one_load("logical expiry", [*rounds[LOGICAL], result]),
-            Target(
+            Check(
                 "logical expiry, no caller waits for the load",
                 f"{result.old_values:,} of {callers:,} answered while the origin was stalled",
                 result.old_values == callers,
-                required=True,
             ),
         ]
     return Report(
@@ -231,13 +230,13 @@ def run(options: Options) -> Report:
         redis=site.description,
         table=table,
         notes=(
-            f"Medians of {count} interleaved rounds; errors are totals. Latency counts from the "
+            f"{medians_of(count)}; errors are totals. Latency counts from the "
             "common release. Redis commands are the server's own count, including those that "
             "scripts run inside it. The floor loads once per process and hands all callers the "
             f"same object. The redis-py rows have {POOL_SIZE} connections per process."
         ),
-        figures=figures,
-        targets=[*targets, *scripts.targets()],
+        figures=figures | scripts.figures(),
+        checks=checks,
         rounds={**rounds, f"{LOGICAL}, stalled origin": stalled},
         draw=lambda axes: _draw(axes, rounds),
     )
@@ -254,10 +253,10 @@ def _summary(results: list[Round]) -> dict[str, float]:
     }
 
 
-def _one_load(name: str, results: list[Round]) -> Target:
+def _one_load(name: str, results: list[Round]) -> Check:
     loads = [result.loads for result in results]
-    goal = f"{name}, exactly 1 load in every round"
-    return Target(goal, " ".join(map(str, loads)), set(loads) == {1}, required=True)
+    claim = f"{name}, exactly 1 load in every round"
+    return Check(claim, " ".join(map(str, loads)), set(loads) == {1})
 
 
 def _draw(axes: "Axes", rounds: Mapping[str, list[Round]]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from benchmarks.harness.options import Options
-from benchmarks.harness.report import Report, Target, announce, no_errors
+from benchmarks.harness.report import Check, Report, announce, no_errors
 from benchmarks.harness.rounds import interleave, median
 from benchmarks.harness.site import open_site
 from benchmarks.harness.slowlog import timing_scripts
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 FACTOR = 10
-MOST_GROWTH = 12
 
 
 class SurgeWorker(StormWorker):
@@ -69,19 +68,17 @@ def run(options: Options) -> Report:
             f"Medians of {count or 3} interleaved rounds. Memory is what Python allocates in all "
             "processes, the callers' own tasks included, by tracemalloc in one further round."
         ),
-        targets=[
+        checks=[
             no_errors(result.errors for results in rounds.values() for result in results),
-            Target("1 load", str(large["origin loads"]), large["origin loads"] == 1, required=True),
-            *(
-                Target(
-                    f"{column} grows at most {MOST_GROWTH} times",
-                    f"{large[column] / small[column]:.1f}",
-                    large[column] <= MOST_GROWTH * small[column],
-                )
-                for column in ("last answer, ms", "peak MiB")
-            ),
-            *scripts.targets(),
+            Check("1 load", str(large["origin loads"]), large["origin loads"] == 1),
         ],
+        figures={
+            **{
+                f"{column}, times that of the smaller storm": f"{large[column] / small[column]:.1f}"
+                for column in ("last answer, ms", "peak MiB")
+            },
+            **scripts.figures(),
+        },
         rounds=rounds,
         draw=lambda axes: _draw(axes, rounds),
     )

@@ -16,8 +16,8 @@ from asynccache import Cache
 from asynccache.sqlalchemy import track
 from benchmarks.harness.options import Options
 from benchmarks.harness.origin import LONG_TTL
-from benchmarks.harness.report import Report, Target, announce, no_errors
-from benchmarks.harness.rounds import interleave, median
+from benchmarks.harness.report import Check, Report, announce, no_errors
+from benchmarks.harness.rounds import interleave, median, medians_of
 from benchmarks.harness.site import open_site
 from benchmarks.harness.workers import Worker, WorkerFailed, Workers
 from tests.databases.servers import NoDatabase, start_database
@@ -30,7 +30,6 @@ TENANTS, PROJECTS_EACH, TASKS_EACH = 40, 4, 5
 PROCESSES, CLIENTS, REQUESTS = 2, 4, 750
 """Clients are those of one process, and requests those of one client."""
 WRITES, PAUSE, WARM_UP = 0.05, 0.004, 1 / 3
-LEAST_SHARE = 0.9
 
 Versions = dict[str, int]
 """Of each row in an answer. Every write adds one to its row's."""
@@ -206,7 +205,7 @@ def judge(outcomes: list[Outcome]) -> dict[str, float]:
 
 
 def run(options: Options) -> Report:
-    title, count = f"A service with {TENANTS} tenants and {WRITES:.0%} writes", options.rounds or 3
+    title, count = f"A service with {TENANTS} tenants and {WRITES:.0%} writes", options.rounds or 1
     errors: list[Counter[str]] = []
     try:
         with open_site(options.redis_url) as site, start_database("postgres") as server:
@@ -244,22 +243,19 @@ def run(options: Options) -> Report:
         redis=site.description,
         table=table,
         notes=(
-            f"Totals and medians of {count} interleaved rounds on {server.name}. {PROCESSES} "
+            f"{medians_of(count)} on {server.name}; reads are totals. "
+            f"{PROCESSES} "
             "processes make the same requests in every row, after a warm-up: a tenant's board, a "
             "project with its tasks, or one task. Some tenants are much busier than others. A "
             "write locks, changes and commits one row, and its time includes its invalidation. A "
             "read is stale if it lacks a write that had returned before it began. A hit is a read "
             "that ran no loader."
         ),
-        targets=[
+        checks=[
             no_errors(errors),
-            Target("no stale read with track", f"{stale}", not stale, True),
-            Target(
-                f"track has at least {LEAST_SHARE:.0%} of the hit ratio of hand-written tags",
-                f"{share:.1%}",
-                share >= LEAST_SHARE,
-            ),
+            Check("no stale read with track", f"{stale}", not stale),
         ],
+        figures={"track's hit ratio, as a share of that of hand-written tags": f"{share:.1%}"},
         rounds=rounds,
         draw=lambda axes: _draw(axes, table),
     )

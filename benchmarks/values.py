@@ -14,7 +14,7 @@ from pydantic import BaseModel, TypeAdapter
 from asynccache import Cache
 from benchmarks.harness.options import Options
 from benchmarks.harness.origin import LONG_TTL
-from benchmarks.harness.report import Report, Target, announce
+from benchmarks.harness.report import Report, announce
 from benchmarks.harness.rounds import median, progress
 from benchmarks.harness.site import Address, open_site
 from benchmarks.harness.workers import Worker, Workers
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 ROWS = 10_000
-MOST_TIMES = {"miss": 5, "hit": 2}
+CALLS = ("miss", "hit")
 
 
 class Product(BaseModel):
@@ -102,7 +102,7 @@ class ValuesWorker(Worker):
 
 
 def run(options: Options) -> Report:
-    title, count = f"{ROWS:,} pydantic rows in one result", options.rounds or 7
+    title, count = f"{ROWS:,} pydantic rows in one result", options.rounds or 5
     rounds: dict[str, list[dict[str, float]]] = {case: [] for case in CASES}
     with (
         open_site(options.redis_url) as site,
@@ -118,7 +118,7 @@ def run(options: Options) -> Report:
     ratios = {
         (case, call): median(each[call] / each[f"pydantic {call}"] for each in rounds[case])
         for case in CASES
-        for call in MOST_TIMES
+        for call in CALLS
     }
     return Report(
         title=title,
@@ -126,7 +126,7 @@ def run(options: Options) -> Report:
         table={
             case: {
                 f"{call}, {unit}": text
-                for call in MOST_TIMES
+                for call in CALLS
                 for unit, text in [
                     ("ms", f"{median(each[call] for each in rounds[case]):.1f}"),
                     ("times pydantic", f"{ratios[case, call]:.2f}"),
@@ -140,14 +140,7 @@ def run(options: Options) -> Report:
             "A miss is compared with pydantic's dump_json and validate_json of the same rows, and "
             "a hit with validate_json alone."
         ),
-        targets=[
-            Target(
-                f"{case}: a {call} takes at most {MOST_TIMES[call]} times pydantic's time",
-                f"{ratio:.2f}",
-                ratio <= MOST_TIMES[call],
-            )
-            for (case, call), ratio in ratios.items()
-        ],
+        checks=[],
         rounds=rounds,
         draw=lambda axes: _draw(axes, ratios),
     )

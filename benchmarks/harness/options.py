@@ -22,6 +22,7 @@ class Options:
     origin_ms: float
     rounds: int | None
     only: Sequence[str]
+    through: Sequence[str]
     peers: Sequence[str]
     seed: int
     callers: int
@@ -114,10 +115,11 @@ def parse(command: str, benchmarks: Sequence[str]) -> tuple[list[str], Options]:
         "--rounds",
         type=_between(int, 1, 100),
         metavar="N",
-        help="measurements of each row (default: 3 to 7, by benchmark)",
+        help="measurements of each row (default: 3 to 7 of a timing, 1 of a count)",
     )
     for flag, meaning in [
-        ("--only", "speeds, storm: the kinds of work or the rows to measure"),
+        ("--only", "operations, speeds, storm: the cases to measure"),
+        ("--through", "operations: the interfaces to measure"),
         ("--peers", "speeds, races: the libraries to measure"),
     ]:
         parser.add_argument(

@@ -4,9 +4,11 @@ import asyncio
 import time
 from array import array
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import orjson
+import pydantic
 
 Record = dict[str, Any]
 RECORD_BYTES = 250
@@ -28,6 +30,37 @@ def record(id: int, version: int = NEW) -> Record:
     }
     product["description"] = "x" * (RECORD_BYTES - len(orjson.dumps(product)))
     return product
+
+
+class Seller(pydantic.BaseModel):
+    id: int
+    country: str
+
+
+class Product(pydantic.BaseModel):
+    id: int
+    version: int
+    name: str
+    price: float
+    in_stock: bool
+    categories: list[str]
+    seller: Seller
+    description: str
+
+
+@dataclass(frozen=True)
+class FrozenProduct:
+    id: int
+    name: str
+    price: float
+    in_stock: bool
+    categories: tuple[str, ...]
+    description: str
+
+
+def frozen(id: int) -> FrozenProduct:
+    """A product of about the same size that is immutable all the way down."""
+    return FrozenProduct(id, f"Product {id}", 19.99, True, ("kitchen", "sale"), "x" * 140)
 
 
 class Origin:

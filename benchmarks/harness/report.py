@@ -20,18 +20,18 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Target:
-    goal: str
+class Check:
+    """Something that must hold on any machine, or the run fails. Timing is never checked."""
+
+    claim: str
     measured: str
-    met: bool
-    required: bool = False
-    """Whether missing it fails the run. Nothing that depends on timing is required."""
+    passed: bool
 
 
-def no_errors(errors: Iterable[Counter[str]]) -> Target:
+def no_errors(errors: Iterable[Counter[str]]) -> Check:
     total = sum(errors, Counter[str]())
     measured = ", ".join(f"{count:,} {name}" for name, count in total.items()) or "0"
-    return Target("no errors in any row or round", measured, not total, required=True)
+    return Check("no errors in any row or round", measured, not total)
 
 
 def announce(title: str, redis: str) -> None:
@@ -45,7 +45,7 @@ class Report:
     table: Mapping[str, Mapping[str, float | str]]
     """Row, then column."""
     notes: str
-    targets: Sequence[Target]
+    checks: Sequence[Check]
     rounds: Mapping[str, Sequence[object]]
     draw: Callable[["Axes"], None]
     figures: Mapping[str, str] = field(default_factory=dict)
@@ -53,22 +53,21 @@ class Report:
 
     @property
     def correct(self) -> bool:
-        return all(target.met for target in self.targets if target.required)
+        return all(check.passed for check in self.checks)
 
     def publish(self, name: str, options: Options) -> None:
         print(f"\n{self._table()}\n\n{textwrap.fill(self.notes, 100)}\n")
         for subject, figure in self.figures.items():
             print(f"  {subject}: {figure}")
-        for target in self.targets:
-            verdict = "met" if target.met else "FAILED" if target.required else "MISSED"
-            print(f"  {verdict:<7}{target.goal}: {target.measured}")
+        for check in self.checks:
+            print(f"  {'ok' if check.passed else 'FAILED':<7}{check.claim}: {check.measured}")
         data, chart = options.results / f"{name}.json", options.results / f"{name}.png"
         self._save_data(data, options)
         self._save_chart(chart)
         print(f"\nSaved {os.path.relpath(data)} and {os.path.relpath(chart)}", flush=True)
 
     def _table(self) -> str:
-        lines = [["", *next(iter(self.table.values()))]]
+        lines = [["", *next(iter(self.table.values()), ())]]
         for row, cells in self.table.items():
             lines.append([row, *(_number(value) for value in cells.values())])
         first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
@@ -92,7 +91,7 @@ class Report:
             "table": self.table,
             "notes": self.notes,
             "figures": self.figures,
-            "targets": self.targets,
+            "checks": self.checks,
             "rounds": self.rounds,
         }
         path.write_bytes(orjson.dumps(document, option=orjson.OPT_INDENT_2))

@@ -35,6 +35,10 @@ def median(values: Iterable[float]) -> float:
     return statistics.median_high(values)
 
 
+def medians_of(rounds: int) -> str:
+    return f"Medians of {rounds} interleaved rounds" if rounds > 1 else "One round"
+
+
 def with_spread(values: Sequence[float]) -> str:
     """The median, and half the range as a share of it."""
     middle = median(values)

@@ -25,7 +25,7 @@ class Site:
     def __init__(self, address: Address, client: redis.Redis, description: str) -> None:
         self.address = address
         self.description = description
-        self._client = client
+        self.client = client
 
     @contextmanager
     def counting_commands(self) -> Iterator[Counter[str]]:
@@ -37,13 +37,13 @@ class Site:
 
     def keys_read(self) -> int:
         """Successful key look-ups since the server started."""
-        return int(self._client.info("stats")["keyspace_hits"])
+        return int(self.client.info("stats")["keyspace_hits"])
 
     def memory(self) -> int:
         """Bytes in the namespace's keys, by MEMORY USAGE."""
         total = 0
         for keys in self._pages():
-            pipeline = self._client.pipeline(transaction=False)
+            pipeline = self.client.pipeline(transaction=False)
             for key in keys:
                 pipeline.memory_usage(key, samples=0)
             total += sum(size or 0 for size in pipeline.execute())
@@ -52,16 +52,16 @@ class Site:
     def clean(self) -> None:
         """Delete the namespace's keys, and no others."""
         for keys in self._pages():
-            self._client.delete(*keys)
+            self.client.delete(*keys)
 
     def _commands(self) -> Counter[str]:
-        stats = self._client.info("commandstats")
+        stats = self.client.info("commandstats")
         return Counter({name.removeprefix("cmdstat_"): row["calls"] for name, row in stats.items()})
 
     def _pages(self) -> Iterator[list[bytes | str]]:
         cursor = 0
         while True:
-            cursor, keys = self._client.scan(cursor, f"{self.address.namespace}:*", count=2000)
+            cursor, keys = self.client.scan(cursor, f"{self.address.namespace}:*", count=2000)
             if keys:
                 yield keys
             if cursor == 0:

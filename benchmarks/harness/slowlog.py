@@ -8,10 +8,8 @@ import redis
 
 from asynccache._redis.batch import Script
 from benchmarks.harness.options import Options
-from benchmarks.harness.report import Target
 from benchmarks.harness.site import Site
 
-LIMIT_MS = 5
 _LOGGED_FROM_MS = 1
 _MAX_ENTRIES = 100_000
 
@@ -46,19 +44,15 @@ class ScriptTimes:
             elif command.startswith((b"GET ", b"SET ", b"TIME", b"ZCARD ", b"PTTL ")):
                 self._longest_other = max(self._longest_other, took)
 
-    def targets(self) -> list[Target]:
-        """The verdict, or none if nothing was watched."""
+    def figures(self) -> dict[str, str]:
+        """The longest script, if the server was watched."""
         if not self._armed:
-            return []
+            return {}
         longest, name = max(self._ours, default=(0, ""))
-        over = sum(took > LIMIT_MS for took, _ in self._ours)
-        measured = (
-            f"longest {longest:.1f} ms ({name})" if name else f"all under {_LOGGED_FROM_MS} ms"
-        )
-        if over:  # SLOWLOG counts wall time, also while the system runs another process.
-            measured += f", {over:,} over; the slowest one-key command took "
-            measured += f"{self._longest_other:.1f} ms" if self._longest_other else "under 1 ms"
-        return [Target(f"no script of ours runs longer than {LIMIT_MS} ms", measured, not over)]
+        measured = f"{longest:.1f} ms ({name})" if name else f"under {_LOGGED_FROM_MS} ms"
+        if self._longest_other:  # SLOWLOG counts wall time, also while Redis waits for a core.
+            measured += f"; the slowest one-key command took {self._longest_other:.1f} ms"
+        return {"longest script": measured}
 
 
 @contextmanager

@@ -21,3 +21,12 @@ async def until_local(cache: Cache, read: Callable[[], Awaitable[object]]) -> No
             return
         await asyncio.sleep(_PAUSE)
     raise RuntimeError(f"the local tier served none of {_TRIES:,} reads of one key")
+
+
+async def until_serving(cache: Cache) -> None:
+    """Wait until the tier answers reads."""
+
+    async def loader() -> str:
+        return "ready"
+
+    await until_local(cache, lambda: cache.get_or_load("warm-up", loader, ttl=60, name="warm-up"))
