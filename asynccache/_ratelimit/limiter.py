@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 from uuid import UUID
 
@@ -25,6 +25,8 @@ class RateLimit:
     """Seconds until the bucket has enough for this hit, or 0 if it was allowed."""
     degraded: bool = False
     """Redis was unavailable, so the answer is this process's alone."""
+    reset_after: float = field(default=0.0, compare=False)
+    """Seconds until the bucket is full again."""
 
     def __bool__(self) -> bool:
         return self.allowed
@@ -44,6 +46,8 @@ class RateLimiter:
         """`stores` gives the shared buckets, and those of this process."""
         self.name = name
         self.burst = burst
+        self.window = burst / per_second
+        """Seconds in which an empty bucket fills."""
         self._stores = stores
         self._stem = name.replace("%", "%25").replace(":", "%3A")
         self._rate = per_second
@@ -63,9 +67,9 @@ class RateLimiter:
             if self._on_outage == "raise":
                 raise
             if self._on_outage == "refuse":
-                return RateLimit(False, 0, max(1.0, cost / self._rate), degraded=True)
+                return RateLimit(False, 0, max(1.0, cost / self._rate), True, self.window)
             allowed, level = await own.take(name, self._rate, self.burst, cost)
             degraded = True
         # To the next microsecond, in which Redis counts.
         wait = 0.0 if allowed else (math.floor((cost - level) / self._rate * 1e6) + 1) / 1e6
-        return RateLimit(allowed, int(level), wait, degraded)
+        return RateLimit(allowed, int(level), wait, degraded, (self.burst - level) / self._rate)

@@ -16,6 +16,9 @@ Headers: TypeAlias = Iterable[tuple[bytes, bytes]]
 Name: TypeAlias = str | int | UUID | None
 Namer: TypeAlias = Callable[[Scope], Name | Awaitable[Name]]
 
+METHOD_OVERRIDES = (b"x-http-method", b"x-http-method-override", b"x-method-override")
+_STARTS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
+
 
 def fields_of(headers: Headers, between: bytes = b", ") -> dict[bytes, bytes]:
     """Header values by lower-case name, with repeated lines joined as HTTP joins them."""
@@ -28,7 +31,9 @@ def fields_of(headers: Headers, between: bytes = b", ") -> dict[bytes, bytes]:
 def route_path(scope: Scope) -> str:
     """The path that the application's router sees: without the prefix it is mounted under."""
     path: str = scope["path"]
-    root = scope.get("root_path", "").rstrip("/")
+    if not (root := scope.get("root_path")):
+        return path
+    root = root.rstrip("/")
     return (path[len(root) :] or "/") if f"{path}/".startswith(f"{root}/") else path
 
 
@@ -43,6 +48,29 @@ async def ask_name(option: str, namer: Namer, scope: Scope) -> str | None:
             "Return something that identifies one user, such as the id."
         )
     return None if name is None or name == "" else str(name)
+
+
+def adding(headers: Headers, send: Send) -> Send:
+    """A `send` that adds these headers to the response."""
+
+    async def send_with_headers(message: Message) -> None:
+        if message["type"] in _STARTS:
+            message = {**message, "headers": [*message.get("headers", ()), *headers]}
+        await send(message)
+
+    return send_with_headers
+
+
+def texts(option: str, value: Iterable[str]) -> list[str]:
+    if isinstance(value, str | bytes):
+        raise TypeError(f"{option} must be a list, not a bare string; put it in [brackets]")
+    if not isinstance(value, Iterable):
+        raise TypeError(f"{option} must be a list, not {type(value).__name__}")
+    items = list(value)
+    for item in items:
+        if not (isinstance(item, str) and item):
+            raise TypeError(f"Each of {option} must be a str that is not empty, not {item!r}")
+    return items
 
 
 async def refuse(send: Send, status: int, text: str, retry_after: int, kind: str = "http") -> None:

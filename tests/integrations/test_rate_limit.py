@@ -92,3 +92,50 @@ async def test_bad_options_are_refused_at_once(site, cache, limit):
         RateLimitMiddleware(site, limiter=cache)
     with pytest.raises(TypeError, match="bare string"):
         limit(routes="/buy")
+    with pytest.raises(TypeError, match="bare string"):
+        limit(methods="POST")
+    for methods in ([], ["POST, PUT"]):
+        with pytest.raises(ValueError, match="HTTP methods"):
+            limit(methods=methods)
+
+
+PREFLIGHT = {
+    "method": "OPTIONS",
+    "headers": {"origin": "http://a.test", "access-control-request-method": "POST"},
+}
+
+
+async def test_a_preflight_does_not_count_but_another_options_request_does(limit):
+    requests = PREFLIGHT, {"method": "POST"}, PREFLIGHT, {"method": "OPTIONS"}
+    assert await statuses(limit(), *requests) == [200, 200, 200, 429]
+
+
+async def test_preflights_count_if_their_method_is_listed(limit):
+    assert await statuses(limit(methods=["OPTIONS"]), PREFLIGHT, PREFLIGHT) == [200, 429]
+
+
+async def test_only_listed_methods_count(limit):
+    overridden = {"headers": {"x-http-method-override": "POST"}}
+    requests = {}, {"method": "POST"}, {}, {"method": "POST"}, overridden
+    assert await statuses(limit(methods=["post"]), *requests) == [200, 200, 200, 429, 429]
+
+
+async def test_head_counts_as_get(limit):
+    assert await statuses(limit(methods=["GET"]), {}, {"method": "HEAD"}) == [200, 429]
+
+
+async def test_responses_say_what_is_left(limit):
+    app = limit(rate=2, routes=["/page"])
+    responses = [await Exchange(app) for _ in range(3)]
+    assert {r.headers["ratelimit-policy"] for r in responses} == {'"web";q=2;w=3600'}
+    left = [r.headers["ratelimit"].split(";t=") for r in responses]
+    assert [remaining for remaining, _ in left] == ['"web";r=1', '"web";r=0', '"web";r=0']
+    assert [round(int(reset), -2) for _, reset in left] == [1800, 3600, 1800]
+    assert responses[2].headers["retry-after"] == left[2][1]
+    assert "ratelimit" not in (await Exchange(app, "/other")).headers
+
+
+async def test_each_of_several_limits_is_reported_and_its_name_stays_text(limit, cache):
+    limiter = cache.rate_limiter('"é"\r\n', rate=7, per=60)
+    response = await Exchange(RateLimitMiddleware(limit(), limiter=limiter))
+    assert response.headers["ratelimit-policy"] == '"web";q=1;w=3600, "%22%C3%A9%22%0D%0A";q=7;w=60'
