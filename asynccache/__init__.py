@@ -3,6 +3,7 @@
 from asynccache import _guards
 from asynccache._api.cache import Cache
 from asynccache._api.redlock import Redlock
+from asynccache._api.sync import SyncCache
 from asynccache._api.templates import KeyTemplate, TagTemplate
 from asynccache._api.typed import CachedBatch, CachedFunction
 from asynccache._bloom.filter import BloomFilter
@@ -51,6 +52,7 @@ __all__ = [
     "Redlock",
     "Stats",
     "Status",
+    "SyncCache",
     "TagTemplate",
     "Unserializable",
     "UnstableKey",

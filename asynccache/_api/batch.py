@@ -36,14 +36,14 @@ class BatchHelpers(Helpers):
         return cached
 
     async def _fetch(self, args: Arguments, kwargs: Keywords) -> dict[Any, Any]:
-        driver = self.host._lifetime.engine().driver
+        driver = self._engine().driver
         began, call = driver.table.moment, await self._batch(args, kwargs)
         return call.by_id(await fetch(driver, call, began))
 
     async def refresh(self, via: Via, /, *args: Any, **kwargs: Any) -> Any:
         """Load and store these ids now, and return the result."""
         call = await self._batch(self._full_call("refresh", via, args, kwargs), kwargs)
-        return call.by_id(await refresh(self.host._lifetime.engine().driver, call))
+        return call.by_id(await refresh(self._engine().driver, call))
 
     def reach(self, via: Via, args: Arguments, kwargs: Keywords) -> list[bytes]:
         scheme, index, keys = self.scheme, self._index, []

@@ -14,7 +14,7 @@ from collections.abc import (
 from contextlib import asynccontextmanager, contextmanager
 from inspect import iscoroutinefunction
 from types import EllipsisType
-from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack, overload
 
 from typing_extensions import TypeForm
 
@@ -43,6 +43,9 @@ from asynccache._support.checks import Duration
 from asynccache._support.errors import Misconfigured
 from asynccache._support.events import Check, Event, Meter, Observers, Stats, Status
 from asynccache._values.codec import ABSENT, CodecOption, serializer_for
+
+if TYPE_CHECKING:
+    from asynccache._api.sync import SyncCache
 
 Tag: TypeAlias = str | KeyTemplate
 """Where entries are invalidated by tag, a `KeyTemplate` is all those of functions with that key."""
@@ -141,6 +144,13 @@ class Cache:
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
+    @functools.cached_property
+    def sync(self) -> "SyncCache":
+        """The async methods, blocking: for plain functions, threads and workers."""
+        from asynccache._api.sync import SyncCache  # It is made of this class's methods.
+
+        return SyncCache(self)
+
     # Loading
 
     @with_hints
@@ -164,7 +174,7 @@ class Cache:
         compress: bool | None = None,
         shares: Shares = None,
     ) -> Decorator:
-        """Cache the results of an `async def` function or method.
+        """Cache the results of a function or method. A plain one blocks, as do its helpers.
 
         Args:
             ttl: How long a result is fresh, at most; or a function that says so from the result.
@@ -180,7 +190,8 @@ class Cache:
             fallback: Answers, from the call's arguments, if the load is shed or times out.
             codec: `"pickle"` or a `Codec`, instead of JSON that follows the return annotation.
             detach: Whether the loader may outlive its caller. By default it may if every
-                argument is keyed whole, so that nothing is borrowed from the caller.
+                argument is keyed whole, so that nothing is borrowed from the caller. A plain
+                function runs in its caller's thread, unless this is true.
             load_timeout: The limit on a caller's wait, or None. By default, the cache's.
             compress: Whether large results are compressed. By default, as the cache says.
             shares: Another cached function, or a list of them, whose entries this one uses too.

@@ -14,7 +14,7 @@ from asynccache._api.batch import BatchHelpers
 from asynccache._api.claims import Claims, Setting
 from asynccache._api.definition import Definition
 from asynccache._api.function import Helpers, Host, helpers_of
-from asynccache._api.introspect import Annotations, check_coroutine_function, innermost
+from asynccache._api.introspect import Annotations, innermost, is_async
 from asynccache._api.methods import as_member
 from asynccache._core.calls import Expiry, Policy
 from asynccache._keys.binding import Parameters, signature_of
@@ -82,13 +82,15 @@ class Recipe:
         """`member` is a function, or a `classmethod` or `staticmethod` around one."""
         kind = member.__class__ if isinstance(member, classmethod | staticmethod) else None
         function = member.__func__ if kind else member
-        check_coroutine_function(function)
+        blocks = not is_async(function)
         if any(other.host is not host for other in self.shares):
             raise ValueError("shares must name a function of the same Cache")
         definition = Definition(function)
         policy, scheme = self._prepare(function, definition, observers)
         parts = host, policy, scheme
         helpers = BatchHelpers(self.over, *parts) if self.over else Helpers(*parts)
+        if blocks:
+            helpers = helpers.blocking(plain=True, detach=bool(self.detach))
         claims.add(helpers, definition, self.shares, _setting(host))
         return as_member(helpers.function(), kind)
 

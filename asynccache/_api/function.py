@@ -1,22 +1,27 @@
 """The function that `@cache.cached` returns, and its helpers."""
 
 import asyncio
+import dataclasses
 import functools
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
+from asynccache._api.blocking_engine import blocking_engine
+from asynccache._api.engine import Engine
 from asynccache._api.introspect import innermost
 from asynccache._api.lifetime import Lifetime
 from asynccache._core.calls import Call, Policy
+from asynccache._core.coroutines import any_loader, in_place, plain_loader
 from asynccache._core.fetch import fetch_one, refresh
 from asynccache._keys.addresses import Addresses
 from asynccache._keys.binding import Arguments, Keywords
 from asynccache._keys.meaning import Meaning, Via
 from asynccache._keys.names import entry_name
 from asynccache._keys.scheme import KeyScheme, class_of, subclasses_of
+from asynccache._support.blocking import block, described_as
 from asynccache._support.errors import UnstableKey
 from asynccache._values.codec import ABSENT
 
@@ -38,25 +43,61 @@ class Helpers:
         self.policy = policy
         self.scheme = scheme
         self.name = policy.meter.name
+        self._loader = policy.loader
         self._addresses = Addresses(scheme)
+        self._blocks = False
+        self._engine_of: Callable[[Lifetime], Engine] = Lifetime.engine
+        self._path = innermost(self._loader).__qualname__
+
+    def blocking(self, *, plain: bool = False, detach: bool = False) -> Self:
+        """The helpers of the same entries, for callers that block. A `plain` loader is a `def`."""
+        twin, policy = object.__new__(type(self)), self.policy
+        vars(twin).update(vars(self))
+        twin._blocks, twin._engine_of = True, blocking_engine
+        twin.policy = dataclasses.replace(
+            policy,
+            loader=(plain_loader if plain else any_loader)(policy.loader),
+            exists=policy.exists and in_place(policy.exists),
+            fallback=policy.fallback and in_place(policy.fallback),
+            detach=detach,
+        )
+        return twin
 
     def function(self) -> Any:
         """A real function, with the helpers in its `__dict__`, which `functools.wraps` copies."""
-        caller, loader = self.caller(), self.policy.loader
-        inner = innermost(loader)
+        function = functools.update_wrapper(self._bare(), self._loader)
+        vars(function).update(self._members(), _cached=self)
+        if self._blocks:
+            vars(function).pop("sync", None)  # That of a cached function below this one.
+        else:
+            twin = self.blocking()
+            twin._path += ".sync"
+            sync = described_as(function, twin._bare(), self.scheme.parameters.signature)
+            sync.__qualname__, vars(function)["sync"] = twin._path, sync
+            vars(sync).update(twin._members(), _cached=self)
+        return function
+
+    def _bare(self) -> Any:
+        caller = _blocking(self.caller()) if self._blocks else self.caller()
+        inner = innermost(self._loader)
         # Frameworks resolve quoted annotations in a function's globals, so it gets the loader's.
         module = getattr(inner, "__globals__", {})
         function = FunctionType(caller.__code__, module, inner.__name__, None, caller.__closure__)
         function.__qualname__ = inner.__qualname__  # A partial has no name to copy.
-        functools.update_wrapper(function, loader)
-        vars(function).update({name: self._plain(name) for name in HELPERS}, _cached=self)
         return function
 
+    def _members(self) -> dict[str, Any]:
+        return {name: self._plain(name) for name in HELPERS}
+
+    def _engine(self) -> Engine:
+        return self._engine_of(self.host._lifetime)
+
     def caller(self) -> Callable[..., Any]:
-        """The body of the cached function. It may use no global name: see `function`."""
+        """The body of the cached function. It may use no global name: see `_bare`."""
         host, policy, addresses = self.host, self.policy, self._addresses
         handle_of, known, work_out = addresses.handle_of, addresses.known, addresses.work_out
-        absent, running_loop, fetch = ABSENT, asyncio.get_running_loop, fetch_one
+        absent, fetch, engine_of = ABSENT, fetch_one, self._engine_of
+        running_loop: Any = type(None) if self._blocks else asyncio.get_running_loop
 
         async def cached(*args: Any, **kwargs: Any) -> Any:
             # Every hit pays for each call made here, so it counts a local one itself.
@@ -71,18 +112,18 @@ class Helpers:
                     else:
                         policy.meter.stats.local_hits += 1
                     return result
-            engine = lifetime.engines.get(running_loop()) or lifetime.engine()
+            engine = lifetime.engines.get(running_loop()) or engine_of(lifetime)
             return await fetch(engine.driver, policy, name, tags, args, kwargs, address_of)
 
         return cached
 
     def bound(self, name: str, via: Via) -> Any:
         """A helper of a method."""
-        return self._describe(functools.partial(getattr(self, name), via), name, via)
+        return self._describe(functools.partial(self._method(name), via), name, via)
 
     def _plain(self, name: str) -> Any:
         """A helper as a function of its own, which a scheduler can store by name."""
-        method, via = getattr(self, name), Via()
+        method, via = self._method(name), Via()
 
         async def awaited(*args, **kwargs):  # type: ignore[no-untyped-def]
             return await method(via, *args, **kwargs)
@@ -94,9 +135,13 @@ class Helpers:
         vars(helper)["_helps"] = self
         return self._describe(helper, name, via)
 
+    def _method(self, name: str) -> Any:
+        method = getattr(self, name)
+        return _blocking(method) if self._blocks and inspect.iscoroutinefunction(method) else method
+
     def _describe(self, helper: Any, name: str, via: Via) -> Any:
-        inner, parameters = innermost(self.policy.loader), self.scheme.parameters
-        helper.__name__, helper.__qualname__ = name, f"{inner.__qualname__}.{name}"
+        inner, parameters = innermost(self._loader), self.scheme.parameters
+        helper.__name__, helper.__qualname__ = name, f"{self._path}.{name}"
         helper.__module__, helper.__doc__ = inner.__module__, getattr(self, name).__doc__
         if name in ("refresh", "uncached"):
             bound = parameters.positional[: len(via.bound)]
@@ -121,7 +166,7 @@ class Helpers:
         args = self._full_call("refresh", via, args, kwargs)
         name, tags, address_of = self._addresses.work_out(args, kwargs)
         call = Call(self.policy, {name: tags}, args, kwargs, address_of)
-        return (await refresh(self.host._lifetime.engine().driver, call))[name]
+        return (await refresh(self._engine().driver, call))[name]
 
     def key(self, via: Via, /, *args: Any, **kwargs: Any) -> str:
         """The key of a call, as `Cache.get` and `Cache.invalidate` take it."""
@@ -172,7 +217,7 @@ class Helpers:
         """Store `value` as a call's result. False if it was not stored."""
         scheme, policy = self.scheme, self.policy
         values = self._one_call("set", via, args, kwargs)
-        key, writer = scheme.key(values), self.host._lifetime.engine().writer
+        key, writer = scheme.key(values), self._engine().writer
         name, tags = entry_name(key), scheme.tags(values, key)
         stale = scheme.reach(values) + self._reach_in_relatives(via, args, kwargs)
         others = [other for other in stale if other != name]
@@ -188,7 +233,7 @@ class Helpers:
         return stored and reached
 
     async def _invalidate(self, names: list[bytes]) -> bool:
-        writer = self.host._lifetime.engine().writer
+        writer = self._engine().writer
         self.policy.meter.record("invalidate")
         return await writer.invalidate(names)
 
@@ -207,8 +252,17 @@ class Helpers:
         return via.bound + args
 
     def __reduce__(self) -> tuple[Any, ...]:
-        inner = innermost(self.policy.loader)
+        inner = innermost(self._loader)
         return pkgutil.resolve_name, (f"{inner.__module__}:{inner.__qualname__}._cached",)
+
+
+def _blocking(function: Callable[..., Any]) -> Callable[..., Any]:
+    run = block  # No global name, as in `caller`.
+
+    def blocking(*args, **kwargs):  # type: ignore[no-untyped-def]
+        return run(function(*args, **kwargs))
+
+    return blocking
 
 
 def helpers_of(function: Any) -> Helpers | None:

@@ -14,25 +14,28 @@ from asynccache._keys.binding import signature_of
 from asynccache._values.shape import resolve
 
 
-def check_coroutine_function(function: Any) -> None:
+def is_async(function: Any) -> bool:
+    """Whether a function that can be cached is async or plain. Raises for anything else."""
     name = getattr(function, "__qualname__", type(function).__name__)
-    inner = inspect.unwrap(function) if callable(function) else function
-    if not isinstance(function, type) and any(
-        map(inspect.iscoroutinefunction, (function, inner, type(function).__call__))
-    ):
-        return
-    if isinstance(function, property):
-        raise TypeError("A property is not an `async def` function. Put @cache.cached below it.")
-    if inspect.isasyncgenfunction(inner) or inspect.isgeneratorfunction(inner):
+    if isinstance(function, property | functools.cached_property):
+        raise TypeError("A property is not a function. Put @cache.cached below it.")
+    if isinstance(function, type):
+        raise TypeError(f"{name} is a class. Cache a function that returns an instance of it.")
+    if not callable(function):
+        raise TypeError(
+            f"cached decorates a function, not a {name}. Write @cache.cached(ttl=60) above one."
+        )
+    layers = function, inspect.unwrap(function), innermost(function), type(function).__call__
+    if any(map(inspect.iscoroutinefunction, layers)):
+        return True
+    awaits = any(map(inspect.isasyncgenfunction, layers))
+    if awaits or any(map(inspect.isgeneratorfunction, layers)):
         raise TypeError(
             f"{name} is a generator, whose items cannot be cached. "
-            "Cache an `async def` function that returns them in a list, as in "
-            f"return [item async for item in {name.rpartition('.')[2]}(...)]"
+            "Cache a function that returns them in a list, as in "
+            f"return [item {'async ' * awaits}for item in {name.rpartition('.')[2]}(...)]"
         )
-    raise TypeError(
-        f"{name} is not an `async def` function. Make it one; to cache blocking code, "
-        "await asyncio.to_thread(...) inside it."
-    )
+    return False
 
 
 def innermost(function: Any) -> Any:

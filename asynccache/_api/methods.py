@@ -120,11 +120,18 @@ class _View:
     def _via(self) -> Via:
         raise NotImplementedError
 
+    def _of(self, function: Any) -> "_View":
+        """Another function, as the same instance or class sees it."""
+        raise NotImplementedError
+
     def __getattr__(self, name: str) -> Any:
         plain = object.__getattribute__(self, "__call__")
         attribute = getattr(plain, name)
         if name == "__dict__":  # For `functools.wraps`.
-            return attribute | {helper: getattr(self, helper) for helper in HELPERS}
+            members = attribute.keys() & {*HELPERS, "sync"}
+            return attribute | {helper: getattr(self, helper) for helper in members}
+        if name == "sync" and helpers_of(attribute):
+            return self._of(attribute)
         if name in HELPERS and isinstance(helpers := getattr(attribute, "_helps", None), Helpers):
             return helpers.bound(name, self._via())  # Unless a mock has taken its place.
         return attribute
@@ -142,8 +149,11 @@ class _View:
         return hash(self.__call__)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        via = self._via()
-        return getattr, (*(via.bound or [via.owner]), self.__call__.__name__)
+        via, name = self._via(), self.__call__.__name__
+        seer = via.bound[0] if via.bound else via.owner
+        if self.__call__.__qualname__.endswith(f"{name}.sync"):
+            return getattr, (getattr(seer, name), "sync")
+        return getattr, (seer, name)
 
 
 class _Bound(_View):
@@ -155,6 +165,9 @@ class _Bound(_View):
 
     def _via(self) -> Via:
         return Via(bound=(self.__call__.__self__,))
+
+    def _of(self, function: Any) -> _View:
+        return _Bound(function, self.__call__.__self__)
 
 
 class _Inherited(_View):
@@ -176,3 +189,6 @@ class _Inherited(_View):
 
     def _via(self) -> Via:
         return Via(owner=self._owner)
+
+    def _of(self, function: Any) -> _View:
+        return _Inherited(function, self._owner)

@@ -7,6 +7,7 @@ blocks can run them in a plain thread, and hand their I/O to another thread's lo
 import asyncio
 from collections.abc import Awaitable
 from functools import partial
+from typing import Any
 
 from asynccache._core.leases import Leases
 from asynccache._core.reads import Reader
@@ -20,6 +21,9 @@ from asynccache._support.tasks import Tasks
 
 
 class Driver:
+    blocking: Any = None
+    """On the cache's own loop: what blocking callers use in place of its engine."""
+
     def __init__(
         self,
         cache: object,

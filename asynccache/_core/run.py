@@ -33,18 +33,22 @@ async def run_loader(
     cache: object,
     settings: Settings,
     local: LocalCache | None,
-    task: asyncio.Task[Any],
+    task: asyncio.Task[Any] | None,
     extend_leases: Callable[[Load], Awaitable[None]],
 ) -> Result:
     """Run the loader, and encode its result before anyone can change it.
 
     The loader gets the caller's own objects. If their key changes meanwhile, nobody can say which
-    key the result belongs to.
+    key the result belongs to. A blocking call has no `task`.
     """
     call, policy, names = load.owner.call, load.policy, load.entries
     meter, inside = policy.meter, LoadContext(cache, names, load)
     version, changed = local.version() if local else None, call.has_changed()
-    handling, cancellations, started = sys.exception(), task.cancelling(), perf_counter()
+    handling, cancellations, started = (
+        sys.exception(),
+        task.cancelling() if task else 0,
+        perf_counter(),
+    )
     meter.count("load_start")
     load.task, inside.began = task, load.since
     try:
@@ -53,7 +57,8 @@ async def run_loader(
             if type(running) is not CoroutineType and not isawaitable(running):
                 raise TypeError(
                     f"The loader returned a {type(running).__name__}, which cannot be awaited. "
-                    "Make it async; for blocking code, pass lambda: asyncio.to_thread(...)."
+                    "Make it async; for blocking code, pass lambda: asyncio.to_thread(...), or use "
+                    "cache.sync.get_or_load."
                 )
             try:
                 values = call.values(await running, names)
@@ -63,7 +68,7 @@ async def run_loader(
                         await clean_up()
     except BaseException as error:
         # Some drivers turn a cancellation into an error of their own.
-        cancelled = task.cancelling() > cancellations + load.expired
+        cancelled = task is not None and task.cancelling() > cancellations + load.expired
         if not isinstance(error, Exception) and (cancelled or not load.expired):
             meter.record("load_cancelled", perf_counter() - started)
             raise
@@ -75,7 +80,7 @@ async def run_loader(
         return Failed(error, personal, handling, reads=inside.has_read, degraded=inside.degraded)
     finally:
         load.task = None
-        if load.expired:
+        if task and load.expired:
             task.uncancel()
     meter.loaded(perf_counter() - started)
 

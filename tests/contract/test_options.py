@@ -130,7 +130,7 @@ async def test_options_that_do_not_fit_the_function(cache, options, error, messa
     refuses(error, message, cache.cached(ttl=60, **options), product)
 
 
-async def test_only_coroutine_functions_can_be_cached(cache):
+async def test_only_functions_can_be_cached(cache):
     def generator():
         yield
 
@@ -138,8 +138,9 @@ async def test_only_coroutine_functions_can_be_cached(cache):
         yield
 
     cached = cache.cached(ttl=60)
-    for function in (lambda: 1, len, dict, staticmethod(len), property(nothing), None):
-        refuses(TypeError, "is not an `async def` function", cached, function)
+    refuses(TypeError, "dict is a class", cached, dict)
+    refuses(TypeError, "Put @cache.cached below it", cached, property(nothing))
+    refuses(TypeError, "decorates a function, not a NoneType", cached, None)
     for function in (generator, async_generator, contextlib.asynccontextmanager(async_generator)):
         refuses(TypeError, "is a generator", cached, function)
 

@@ -1,0 +1,112 @@
+"""`cache.sync`: the methods of a `Cache`, for code that blocks."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
+
+from typing_extensions import TypeForm
+
+from asynccache._api import options
+from asynccache._api.blocking_engine import blocking_engine
+from asynccache._api.cache import Cache
+from asynccache._api.engine import Engine
+from asynccache._core.coroutines import any_loader, in_place
+from asynccache._support.blocking import Face, block, described_as, stepped
+from asynccache._values.codec import CodecOption
+
+P = ParamSpec("P")
+R = TypeVar("R")
+D = TypeVar("D")
+
+
+class _GetOrLoad(Protocol[P]):
+    @overload
+    def __call__(
+        self, key: str, loader: Callable[[], Awaitable[R]], *args: P.args, **kwargs: P.kwargs
+    ) -> R: ...
+    @overload
+    def __call__(
+        self, key: str, loader: Callable[[], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R: ...
+
+
+def _with_any_loader(method: Callable[Concatenate[Cache, str, Any, P], Any]) -> _GetOrLoad[P]:
+    def get_or_load(face: Face[Any], /, key: str, loader: Any, *args: Any, **kwargs: Any) -> Any:
+        options.check_loader(loader)
+        for hook in ("exists", "fallback"):
+            if callable(kwargs.get(hook)):
+                kwargs[hook] = in_place(kwargs[hook])
+        return block(method(face._target, key, any_loader(loader), *args, **kwargs))
+
+    return cast("_GetOrLoad[P]", described_as(method, get_or_load))
+
+
+class SyncCache(Face[Cache]):
+    """A cache's async methods, blocking. They take the same arguments, and work in any thread."""
+
+    def __init__(self, cache: Cache) -> None:
+        super().__init__(_Blocking(cache))
+        self._cache = cache
+
+    get_or_load = _with_any_loader(Cache.get_or_load)
+
+    if TYPE_CHECKING:
+
+        @overload
+        def get(self, key: str, default: Any = None, *, codec: CodecOption = None) -> Any: ...
+        @overload
+        def get(self, key: str, *, type: TypeForm[R], codec: CodecOption = None) -> R | None: ...
+        @overload
+        def get(
+            self, key: str, default: D, *, type: TypeForm[R], codec: CodecOption = None
+        ) -> R | D: ...
+        def get(self, *args: Any, **kwargs: Any) -> Any: ...
+
+        @overload
+        def get_many(self, keys: Iterable[str], *, codec: CodecOption = None) -> dict[str, Any]: ...
+        @overload
+        def get_many(
+            self, keys: Iterable[str], *, type: TypeForm[R], codec: CodecOption = None
+        ) -> dict[str, R]: ...
+        def get_many(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    else:
+        get = stepped(Cache.get)
+        get_many = stepped(Cache.get_many)
+
+    set = stepped(Cache.set)
+    set_many = stepped(Cache.set_many)
+    invalidate = stepped(Cache.invalidate)
+    invalidate_tags = stepped(Cache.invalidate_tags)
+    clear = stepped(Cache.clear)
+    incr = stepped(Cache.incr)
+    add = stepped(Cache.add)
+    compare_and_set = stepped(Cache.compare_and_set)
+
+
+class _Blocking(Cache):
+    """The same cache, with an engine that blocks. So its coroutines finish without a loop."""
+
+    __slots__ = ("_cache", "_view")
+
+    def __init__(self, cache: Cache) -> None:
+        self.__dict__ = cache.__dict__
+        self._cache = cache
+        self._view = _Lifetime(cache)
+
+    @property
+    def _lifetime(self) -> Any:
+        return self._view
+
+    def __repr__(self) -> str:
+        return repr(self._cache)
+
+
+class _Lifetime:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+
+    def engine(self) -> Engine:
+        return blocking_engine(self._cache._lifetime)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache._lifetime, name)
