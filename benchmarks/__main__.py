@@ -7,9 +7,9 @@ from benchmarks.harness.command import main
 USUAL = (
     *("storm", "trouble", "hits", "surge", "paths", "overhead", "penetration", "expiry"),
     *("outage", "locks", "scripts", "batches", "values", "staleness", "tenants", "capture"),
-    "operations",
+    *("operations", "writes"),
 )
 """Each is a module of this package with a `run`."""
 
 if __name__ == "__main__":
-    sys.exit(main("make bench", USUAL))
+    sys.exit(main("make bench", [*USUAL, "replay"]))

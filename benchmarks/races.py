@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 from benchmarks.harness import peers
 from benchmarks.harness.options import Options
 from benchmarks.harness.origin import Origin, Record
-from benchmarks.harness.peers import OURS
 from benchmarks.harness.report import Check, Report, announce
 from benchmarks.harness.rounds import interleave, median, medians_of, percentile, with_spread
 from benchmarks.harness.site import Address
@@ -147,7 +146,7 @@ def run(options: Options) -> Report:
             f"off at {STORM_LIMIT} s. A read is stale if it gives a version older than one whose "
             "invalidation had returned before it began."
         ),
-        checks=[_flawless(peer, rounds[peer]) for peer in (OURS,) if peer in rounds],
+        checks=[_flawless(peer, rounds[peer]) for peer in peers.NEVER_STALE if peer in rounds],
         rounds=rounds,
         draw=lambda axes: _draw(axes, rounds),
     )

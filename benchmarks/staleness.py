@@ -13,10 +13,12 @@ import redis.asyncio
 from asynccache import Cache
 from benchmarks.harness.options import Options
 from benchmarks.harness.origin import LONG_TTL
+from benchmarks.harness.peers import NEVER_STALE, TIERS
 from benchmarks.harness.report import Check, Report, announce, no_errors
 from benchmarks.harness.rounds import interleave, median
 from benchmarks.harness.site import open_site
 from benchmarks.harness.slowlog import timing_scripts
+from benchmarks.harness.tier import until_serving
 from benchmarks.harness.workers import Worker, Workers, seconds_until, soon
 
 if TYPE_CHECKING:
@@ -26,8 +28,7 @@ UPDATE = "update the cache"
 BEFORE = "delete before the write"
 AFTER = "delete after the write"
 DOUBLE = "delayed double delete"
-OURS = "asynccache"
-ROWS = (UPDATE, BEFORE, AFTER, DOUBLE, OURS)
+ROWS = (UPDATE, BEFORE, AFTER, DOUBLE, *TIERS)
 
 KEYS = 50
 READERS, WRITERS = 16, 2
@@ -62,14 +63,14 @@ class Round:
 class StalenessWorker(Worker):
     """The database is a Redis counter for each row, so that all processes share it."""
 
-    async def prepare(self, row: str) -> None:
+    async def prepare(self, row: str, namespace: str) -> None:
         self.row, self.queries = row, 0
         self.chance = random.Random(f"{self.options.seed}/{self.index}")
         self.redis = redis.asyncio.Redis.from_url(self.address.url)
-        self.cache = Cache(self.address.url, namespace=self.address.namespace)
+        self.cache = Cache(self.address.url, namespace=namespace, local=TIERS.get(row, False))
         cached = self.cache.cached(LONG_TTL, key="row:{id}")(self._select)
-        self.read = cached if row == OURS else self._cache_aside
-        await self.cache.get("connect")
+        self.read = cached if row in TIERS else self._cache_aside
+        await (until_serving(self.cache) if TIERS.get(row) else self.cache.get("connect"))
         await asyncio.gather(*(self.redis.ping() for _ in range(READERS + WRITERS)))
 
     async def race(self, start: float) -> Outcome:
@@ -104,7 +105,7 @@ class StalenessWorker(Worker):
         return version
 
     async def _write(self, id: int, background: asyncio.TaskGroup) -> int:
-        if self.row == OURS:
+        if self.row in TIERS:
             async with self.cache.invalidating(f"row:{id}"):
                 return await self._update(id)
         if self.row == BEFORE:
@@ -166,14 +167,16 @@ def judge(outcomes: list[Outcome]) -> Round:
 
 
 def run(options: Options) -> Report:
-    count = options.rounds or 3
+    count = options.rounds or 2
     title = f"Stale reads: {options.processes} processes read and write {KEYS} rows"
     with open_site(options.redis_url) as site, timing_scripts(site, options) as scripts:
         announce(title, site.description)
 
         def measure(row: str) -> Round:
             with Workers(StalenessWorker, site.address, options) as pool:
-                pool.run(StalenessWorker.prepare, row)
+                pool.run(
+                    StalenessWorker.prepare, row, f"{site.address.namespace}:{ROWS.index(row)}"
+                )
                 outcomes = pool.run(StalenessWorker.race, soon())
             site.clean()
             return judge(outcomes)
@@ -181,7 +184,7 @@ def run(options: Options) -> Report:
         rounds = interleave(ROWS, measure, rounds=count, seed=options.seed)
 
     table = {row: _summary(results) for row, results in rounds.items()}
-    stale, reads = table[OURS]["stale reads"], table[OURS]["reads"]
+    stale = sum(table[row]["stale reads"] for row in NEVER_STALE)
     return Report(
         title=title,
         redis=site.description,
@@ -190,14 +193,14 @@ def run(options: Options) -> Report:
             f"Totals of {count} interleaved rounds of {SECONDS:g} s; the oldest read is a median. "
             "A read is stale if a newer write, with its first change to the cache, had returned "
             "before it began, and its age counts from then. The first four rows are cache-aside "
-            "on redis-py; the last uses invalidating(). Each way to the database and back takes "
+            "on redis-py; the rest use invalidating(). Each way to the database and back takes "
             f"{TRAVEL * 1000:g} ms on average, exponentially distributed, and there is no replica. "
             f"The double delete comes after the write and {SECOND_DELETE_AFTER * 1000:g} ms later. "
             "Rows are written often, to provoke races; that also cuts each stale spell short."
         ),
         checks=[
             no_errors(result.errors for results in rounds.values() for result in results),
-            Check("no stale read from asynccache", f"{stale} of {reads:,}", not stale),
+            Check("no stale read from asynccache without max_staleness", f"{stale:,}", not stale),
         ],
         figures=scripts.figures(),
         rounds=rounds,

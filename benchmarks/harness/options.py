@@ -33,6 +33,10 @@ class Options:
     jitter: float
     rate: int
     down_for: float
+    trace: Path | None
+    trace_format: str | None
+    accesses: int
+    writes: float
 
     @property
     def origin_seconds(self) -> float:
@@ -95,7 +99,7 @@ def parse(command: str, benchmarks: Sequence[str]) -> tuple[list[str], Options]:
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"any of {', '.join(benchmarks)} (default: all)",
+        help=f"any of {', '.join(benchmarks)} (default: all that need no trace)",
     )
     parser.add_argument(
         "--redis-url",
@@ -118,9 +122,9 @@ def parse(command: str, benchmarks: Sequence[str]) -> tuple[list[str], Options]:
         help="measurements of each row (default: 3 to 7 of a timing, 1 of a count)",
     )
     for flag, meaning in [
-        ("--only", "operations, speeds, storm: the cases to measure"),
+        ("--only", "operations, speeds, storm, writes: the cases to measure"),
         ("--through", "operations: the interfaces to measure"),
-        ("--peers", "speeds, races: the libraries to measure"),
+        ("--peers", "speeds, races, replay, writes: the libraries to measure"),
     ]:
         parser.add_argument(
             flag,
@@ -129,9 +133,20 @@ def parse(command: str, benchmarks: Sequence[str]) -> tuple[list[str], Options]:
             metavar="A,B",
             help=f"{meaning}, by name or part of one, with hyphens for spaces (default: all)",
         )
+    parser.add_argument(
+        "--trace",
+        type=Path,
+        metavar="FILE",
+        help="replay: a file of keys in their order of access, which may be .xz, .gz or .bz2",
+    )
+    parser.add_argument(
+        "--trace-format",
+        choices=["text", "int32"],
+        help="a key on each line, or big-endian 32-bit keys (default: int32 for .trace and .bin)",
+    )
     numbers: list[tuple[str, type[int] | type[float], float, float, float, str]] = [
         ("--processes", int, 4, 1, 64, "worker processes; hits always uses one"),
-        ("--origin-ms", float, 50, 1, 2_000, "origin latency; penetration always uses 1"),
+        ("--origin-ms", float, 50, 1, 2_000, "origin latency; penetration and replay always use 1"),
         ("--seed", int, 1, 0, 2**32, "fixes the order of rows and the ids that are asked for"),
         ("--callers", int, 10_000, 1, 200_000, "storm: concurrent callers in all"),
         ("--valid-ids", int, 1_000_000, 1_000, 10_000_000, "penetration: ids that exist"),
@@ -141,6 +156,8 @@ def parse(command: str, benchmarks: Sequence[str]) -> tuple[list[str], Options]:
         ("--jitter", float, 0.5, 0.05, 0.9, "expiry: share of the lifetime that jitter may cut"),
         ("--rate", int, 10_000, 100, 100_000, "outage: requests a second in all"),
         ("--down-for", float, 5, 1, 60, "outage: seconds for which Redis is dead"),
+        ("--accesses", int, 100_000, 1, 20_000_000, "replay: the most to take from the trace"),
+        ("--writes", float, 0.01, 0, 1, "replay: share of the accesses that become writes"),
     ]
     for flag, kind, default, low, high, meaning in numbers:
         parser.add_argument(
@@ -152,8 +169,11 @@ def parse(command: str, benchmarks: Sequence[str]) -> tuple[list[str], Options]:
         )
 
     values = vars(parser.parse_intermixed_args())
-    names = values.pop("names") or list(benchmarks)
+    names = values.pop("names")
     options = Options(**values)
+    if not names:
+        usual = [name for name in benchmarks if name != "replay"]
+        names = ["replay"] if options.trace else usual
     for name in names:
         if name not in benchmarks:
             parser.error(f"no benchmark is called {name!r}; choose from {', '.join(benchmarks)}")

@@ -220,6 +220,7 @@ TIERS: dict[str, bool | LocalTier] = {
     OURS_LOCAL: True,
     OURS_BOUNDED: LocalTier(max_staleness=5),
 }
+NEVER_STALE = (OURS, OURS_LOCAL)
 _OURS = {
     name: Peer("asynccache", functools.partial(_asynccache, local=local))
     for name, local in TIERS.items()

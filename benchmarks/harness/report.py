@@ -77,7 +77,7 @@ class Report:
 
     def _save_data(self, path: Path, options: Options) -> None:
         settings = dataclasses.asdict(options)
-        del settings["redis_url"], settings["results"]
+        del settings["redis_url"], settings["results"], settings["trace"]
         document = {
             "title": self.title,
             "options": settings,

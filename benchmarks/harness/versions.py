@@ -17,7 +17,7 @@ def versions_file(rows: int) -> Iterator[str]:
 class Versions:
     """A read is stale if it gives less than what was `confirmed` when it began.
 
-    There are no locks, so a row must have one writer at a time.
+    There are no locks, so only one process may write a row.
     """
 
     def __init__(self, path: str) -> None:
@@ -33,4 +33,4 @@ class Versions:
         """Write a new version, of which the block tells the cache."""
         self.written[row] = version = self.written[row] + 1
         yield version
-        self.confirmed[row] = version
+        self.confirmed[row] = max(version, self.confirmed[row])
