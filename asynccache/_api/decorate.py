@@ -13,6 +13,7 @@ from asynccache._api import options
 from asynccache._api.batch import BatchHelpers
 from asynccache._api.claims import Claims, Setting
 from asynccache._api.definition import Definition
+from asynccache._api.endpoints import EndpointHelpers, is_response
 from asynccache._api.function import Helpers, Host, helpers_of
 from asynccache._api.introspect import Annotations, innermost, is_async
 from asynccache._api.methods import as_member
@@ -87,12 +88,19 @@ class Recipe:
             raise ValueError("shares must name a function of the same Cache")
         definition = Definition(function)
         policy, scheme = self._prepare(function, definition, observers)
-        parts = host, policy, scheme
-        helpers = BatchHelpers(self.over, *parts) if self.over else Helpers(*parts)
+        helpers = self._helpers(host, policy, scheme)
         if blocks:
             helpers = helpers.blocking(plain=True, detach=bool(self.detach))
         claims.add(helpers, definition, self.shares, _setting(host))
         return as_member(helpers.function(), kind)
+
+    def _helpers(self, host: Host, policy: Policy, scheme: KeyScheme) -> Helpers:
+        if self.over:
+            return BatchHelpers(self.over, host, policy, scheme)
+        for name in scheme.parameters.names:
+            if name in self.ignore and is_response(Annotations(policy.loader).of_parameter(name)):
+                return EndpointHelpers(name, host, policy, scheme)
+        return Helpers(host, policy, scheme)
 
     def _prepare(
         self, function: Any, definition: Definition, observers: Observers
