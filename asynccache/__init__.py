@@ -6,13 +6,14 @@ from asynccache._api.redlock import Redlock
 from asynccache._api.sync import SyncCache
 from asynccache._api.templates import KeyTemplate, TagTemplate
 from asynccache._api.typed import CachedBatch, CachedFunction
-from asynccache._bloom.filter import BloomFilter
+from asynccache._api.typed_sync import SyncCachedBatch, SyncCachedFunction
+from asynccache._bloom.filter import BloomFilter, SyncBloomFilter
 from asynccache._core.context import depends_on, keep_private, untracked
 from asynccache._core.inspection import EntryInfo
 from asynccache._core.local import LocalTier
-from asynccache._locks.lock import Lock
+from asynccache._locks.lock import Lock, SyncLock
 from asynccache._locks.store import HeldLock
-from asynccache._ratelimit.limiter import RateLimit, RateLimiter
+from asynccache._ratelimit.limiter import RateLimit, RateLimiter, SyncRateLimiter
 from asynccache._support.errors import (
     CacheError,
     CacheUnavailable,
@@ -52,7 +53,12 @@ __all__ = [
     "Redlock",
     "Stats",
     "Status",
+    "SyncBloomFilter",
     "SyncCache",
+    "SyncCachedBatch",
+    "SyncCachedFunction",
+    "SyncLock",
+    "SyncRateLimiter",
     "TagTemplate",
     "Unserializable",
     "UnstableKey",

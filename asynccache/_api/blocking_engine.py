@@ -18,7 +18,7 @@ from asynccache._values.codec import Serializer
 
 
 def blocking_engine(lifetime: Lifetime) -> Engine:
-    """It has what the methods that `SyncCache` steps use of an `Engine`, and nothing suspends."""
+    """It has what the blocking methods use of an `Engine`, and nothing suspends."""
     engine = lifetime.engines.get(own.loop)  # type: ignore[arg-type]
     found: Engine = (engine and engine.driver.blocking) or own.call(_open, lifetime)
     return found
@@ -34,6 +34,9 @@ def _open(lifetime: Lifetime) -> Any:
         driver=BlockingDriver(engine.driver, engine.store.entries, table_of),
         writer=_Writer(engine.writer),
         atomics=HandedOver(engine.atomics),
+        filters=HandedOver(engine.filters),
+        depend_on=engine.depend_on,
+        invalidate=HandedOver(engine).invalidate,
     )
     return engine.driver.blocking
 

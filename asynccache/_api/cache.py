@@ -4,14 +4,13 @@ import builtins
 import functools
 import weakref
 from collections.abc import (
-    AsyncIterator,
     Awaitable,
     Callable,
     Iterable,
     Iterator,
     Mapping,
 )
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import contextmanager
 from inspect import iscoroutinefunction
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack, overload
@@ -19,9 +18,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack, overloa
 from typing_extensions import TypeForm
 
 from asynccache._api import options
+from asynccache._api.blocking_engine import blocking_engine
 from asynccache._api.claims import Claims
 from asynccache._api.decorate import Recipe
 from asynccache._api.hints import with_hints
+from asynccache._api.invalidating import Invalidating
 from asynccache._api.lifetime import Lifetime
 from asynccache._api.options import CacheOptions, Ttl, Url
 from asynccache._api.signatures import BatchDecorator, Decorator, Shares
@@ -416,23 +417,23 @@ class Cache:
         """`invalidate` every entry in the namespace. Their memory is freed as they expire."""
         return await self._invalidate([EVERYTHING])
 
-    @asynccontextmanager
-    async def invalidating(
+    def invalidating(
         self, *keys: str, tags: Iterable[Tag] = (), again_after: Duration | None = None
-    ) -> AsyncIterator[None]:
+    ) -> Invalidating:
         """Enclose a database write and its commit. Invalidates on exit, however the block ends.
 
         `again_after` invalidates once more that much later, for replicas that lag.
         """
         names = _reach(keys, tags)
-        self._lifetime.engine()  # A cache with no URL raises before the write.
         delay = None if again_after is None else checks.seconds("again_after", again_after)
-        try:
-            yield
-        finally:
+
+        async def invalidate(blocks: bool) -> None:
             if delay:
                 self._lifetime.invalidator.queue_later(names, delay)
-            await self._invalidate(names)
+            await (self.sync._target if blocks else self)._invalidate(names)
+
+        # A cache with no URL raises before the write.
+        return Invalidating(lambda: self._lifetime, invalidate)
 
     def invalidate_soon(self, *keys: str, tags: Iterable[Tag] = ()) -> None:
         """Invalidate from synchronous code: at once in this process, and soon everywhere."""
@@ -546,7 +547,7 @@ class Cache:
         options.check_filter(capacity, error_rate)
         options.check_hooks(source=source)
         return BloomFilter(
-            lambda: self._lifetime.engine(),
+            lambda blocks: blocking_engine(self._lifetime) if blocks else self._lifetime.engine(),
             lambda wait: self.lock(f"asynccache:rebuild:{name}", lease=10, wait=wait),
             checks.text("name", name),
             capacity,

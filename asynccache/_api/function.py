@@ -13,8 +13,8 @@ from asynccache._api.blocking_engine import blocking_engine
 from asynccache._api.engine import Engine
 from asynccache._api.introspect import innermost
 from asynccache._api.lifetime import Lifetime
+from asynccache._core.blocking_calls import any_loader, in_place, plain_loader
 from asynccache._core.calls import Call, Policy
-from asynccache._core.coroutines import any_loader, in_place, plain_loader
 from asynccache._core.fetch import fetch_one, refresh
 from asynccache._keys.addresses import Addresses
 from asynccache._keys.binding import Arguments, Keywords

@@ -1,7 +1,17 @@
 """`cache.sync`: the methods of a `Cache`, for code that blocks."""
 
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypeVar,
+    cast,
+    overload,
+)
 
 from typing_extensions import TypeForm
 
@@ -9,13 +19,15 @@ from asynccache._api import options
 from asynccache._api.blocking_engine import blocking_engine
 from asynccache._api.cache import Cache
 from asynccache._api.engine import Engine
-from asynccache._core.coroutines import any_loader, in_place
-from asynccache._support.blocking import Face, block, described_as, stepped
+from asynccache._core.blocking_calls import any_loader, in_place
+from asynccache._support.blocking import Face, block, described_as, handed_over, stepped
+from asynccache._support.loop_thread import loaders, own
 from asynccache._values.codec import CodecOption
 
 P = ParamSpec("P")
 R = TypeVar("R")
 D = TypeVar("D")
+S = TypeVar("S", covariant=True)
 
 
 class _GetOrLoad(Protocol[P]):
@@ -40,12 +52,44 @@ def _with_any_loader(method: Callable[Concatenate[Cache, str, Any, P], Any]) -> 
     return cast("_GetOrLoad[P]", described_as(method, get_or_load))
 
 
+class _HasSync(Protocol[S]):
+    @property
+    def sync(self) -> S: ...
+
+
+def _then_sync(make: Callable[P, _HasSync[R]]) -> Callable[P, R]:
+    return described_as(make, lambda *args, **kwargs: make(*args, **kwargs).sync)
+
+
 class SyncCache(Face[Cache]):
     """A cache's async methods, blocking. They take the same arguments, and work in any thread."""
 
     def __init__(self, cache: Cache) -> None:
         super().__init__(_Blocking(cache))
         self._cache = cache
+        on_loop = _OnLoop(cache)
+        self.inspect = on_loop.inspect
+        self.held_locks = on_loop.held_locks
+        self.diagnose = on_loop.diagnose
+        self.invalidating = cache.invalidating
+        self.lock = _then_sync(cache.lock)
+        self.rate_limiter = _then_sync(cache.rate_limiter)
+        self.bloom = _then_sync(cache.bloom)
+
+    def close(self) -> None:
+        """Close the connections of blocking calls and short-lived loops, as `aclose` does a loop's.
+
+        A program need not call it: that happens at exit.
+        """
+        for thread in (loaders, own) if loaders.loop else (own,):
+            thread.call(self._cache.aclose)
+
+    def __enter__(self) -> Self:
+        self._cache.status()  # A cache with no URL raises here.
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
 
     get_or_load = _with_any_loader(Cache.get_or_load)
 
@@ -81,6 +125,12 @@ class SyncCache(Face[Cache]):
     incr = stepped(Cache.incr)
     add = stepped(Cache.add)
     compare_and_set = stepped(Cache.compare_and_set)
+
+
+class _OnLoop(Face[Cache]):
+    inspect = handed_over(Cache.inspect)
+    held_locks = handed_over(Cache.held_locks)
+    diagnose = handed_over(Cache.diagnose)
 
 
 class _Blocking(Cache):

@@ -1,9 +1,10 @@
-"""The types of cached functions, for annotations, type checkers and `isinstance`."""
+"""The types of async cached functions, for annotations, type checkers and `isinstance`."""
 
 from collections.abc import Callable, Coroutine
 from typing import (
     TYPE_CHECKING,
     Any,
+    ClassVar,
     Concatenate,
     Generic,
     Never,
@@ -15,11 +16,7 @@ from typing import (
     overload,
 )
 
-from asynccache._api.batch import BatchHelpers
-from asynccache._api.function import Helpers, helpers_of
-
-MYPY = False
-"""True to mypy alone."""
+from asynccache._api.typed_sync import MYPY, ByHelpers, Kind, SyncCachedBatch, SyncCachedFunction
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -30,12 +27,6 @@ T = TypeVar("T")
 _Takes: TypeAlias = Callable[Concatenate[S, Q], Coroutine[Any, Any, T]]
 
 
-class _ByHelpers(type):
-    def __instancecheck__(cls, instance: Any) -> bool:
-        wanted = BatchHelpers if issubclass(cls, CachedBatch) else Helpers
-        return isinstance(helpers_of(instance), wanted)
-
-
 class Override(Protocol[P, R]):
     """In a union with a cached method, this lets a plain one override it, and adds no attribute."""
 
@@ -43,16 +34,23 @@ class Override(Protocol[P, R]):
     def __getattribute__(self, name: str, /) -> Never: ...
 
 
-class CachedFunction(Generic[P, R], metaclass=_ByHelpers):
+class CachedFunction(Generic[P, R], metaclass=ByHelpers):
     """An `async def` function whose results are cached, with helpers to manage its entries.
 
     The helpers bind their arguments as a call does. `invalidate`, `key` and `set` may leave out
     those that are not in the key.
     """
 
+    _kind: ClassVar = Kind(is_batch=False, is_async=True)
+
     if TYPE_CHECKING:
         __name__: str
         __qualname__: str
+
+        @property
+        def sync(self) -> SyncCachedFunction[P, R]:
+            """The same function and helpers, blocking."""
+            ...
 
         @property
         def __wrapped__(self) -> Callable[P, Coroutine[Any, Any, R]]: ...
@@ -129,7 +127,14 @@ class CachedBatch(CachedFunction[P, R]):
     they take one id in their place.
     """
 
+    _kind: ClassVar = Kind(is_batch=True, is_async=True)
+
     if TYPE_CHECKING:
+
+        @property
+        def sync(self) -> SyncCachedBatch[P, R]:
+            """The same function and helpers, blocking."""
+            ...
 
         async def set(self, value: Any, /, *args: Any, **kwargs: Any) -> bool:
             """Store `value` for one id. False if it was not stored."""

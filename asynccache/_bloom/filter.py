@@ -1,10 +1,13 @@
 """A Bloom filter that all processes share."""
 
 import asyncio
+import inspect
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import suppress
-from typing import Protocol, TypeAlias
+import threading
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Any, Protocol, TypeAlias
 from uuid import UUID
 
 from asynccache._bloom.bitmap import Bitmap, first_layer, hash_of
@@ -12,7 +15,9 @@ from asynccache._bloom.store import FilterStore
 from asynccache._keys.names import stored_name
 from asynccache._locks.lock import Lock
 from asynccache._support import checks
+from asynccache._support.blocking import Face, block, stepped
 from asynccache._support.clock import monotonic
+from asynccache._support.coroutines import finish
 from asynccache._support.errors import CacheError, CacheUnavailable, LockTimeout, describe
 from asynccache._support.events import log
 from asynccache._support.tasks import Tasks, awaited
@@ -52,23 +57,30 @@ class BloomFilter:
 
     def __init__(
         self,
-        site: Callable[[], Site],
+        site: Callable[[bool], Site],
         lock: Callable[[float | None], Lock],
         name: str,
         capacity: int,
         error_rate: float,
         source: Source | None,
     ) -> None:
-        """`lock` gives the lock on rebuilding, for a `wait`."""
+        """`site` is told whether its caller blocks. `lock` gives the lock on rebuilds."""
         self.name = name
-        self._site = site
-        self._lock = lock
+        self._site_for = site
+        self._lock_for = lock
         self._stored = stored_name(b"b", name)
         self._absences = f"asynccache.filter:{name}"
         """The tag on cached results that were built on an "absent"."""
         self._shape = first_layer(capacity, error_rate)
         self._source = source
         self._repair_at = 0.0
+
+    @property
+    def sync(self) -> "SyncBloomFilter":
+        """The same methods, blocking."""
+        twin = object.__new__(_Blocking)
+        twin.__dict__ = self.__dict__
+        return SyncBloomFilter(twin)
 
     async def add(self, *items: Item) -> None:
         """Raises `CacheUnavailable` unless Redis confirms. Then the items may read as absent."""
@@ -106,7 +118,7 @@ class BloomFilter:
             return [True] * len(hashes)
         if answers is None and self._source and monotonic() >= self._repair_at:
             self._repair_at = monotonic() + _LOOK_AGAIN_AFTER
-            site.tasks.spawn(self._repair())
+            self._spawn(site, self._repair())
         if answers and not all(answers):
             site.depend_on(self._absences)
         return answers or [True] * len(hashes)
@@ -128,20 +140,22 @@ class BloomFilter:
         filters = site.filters
         try:
             await filters.begin(self._stored, token)  # First, or an addition could fall between.
-            await asyncio.sleep(pause)
-            if not await filters.install(self._stored, token, await self._bitmap_of(items)):
+            await self._sleep(pause)
+            if not await filters.install(self._stored, token, await self._gather(items)):
                 raise CacheUnavailable(
                     "The rebuild was dropped: Redis restarted, failed over or evicted it, or it "
                     "took over an hour. Run it again."
                 )
         except (Exception, asyncio.CancelledError):
-            site.tasks.spawn(self._abandon(filters, token))
+            self._spawn(site, self._abandon(filters, token))
             raise
         await site.invalidate(self._absences)
 
-    async def _bitmap_of(self, items: Items | None) -> Bitmap:
-        if items is None and self._source:
-            items = await awaited(self._source())
+    async def _gather(self, items: Items | None) -> Bitmap:
+        return await self._bitmap_of(self._source() if items is None and self._source else items)
+
+    async def _bitmap_of(self, items: Any) -> Bitmap:
+        items = await awaited(items)
         if isinstance(items, str | bytes) or not isinstance(items, Iterable | AsyncIterable):
             raise TypeError(f"A filter is built from an iterable, not a {type(items).__name__}")
         bitmap = Bitmap(*self._shape)
@@ -154,6 +168,53 @@ class BloomFilter:
         """Or, while a source keeps failing, every addition would be kept for the next attempt."""
         with suppress(CacheError):
             await filters.abandon(self._stored, token)
+
+    # What takes a loop
+
+    def _site(self) -> Site:
+        return self._site_for(False)
+
+    def _lock(self, wait: float | None) -> AbstractAsyncContextManager[object]:
+        return self._lock_for(wait)
+
+    def _spawn(self, site: Site, work: Coroutine[Any, Any, None]) -> None:
+        site.tasks.spawn(work)
+
+    async def _sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+
+class SyncBloomFilter(Face[BloomFilter]):
+    """A filter's methods, blocking. Plain items and sources are read in the caller's thread."""
+
+    add = stepped(BloomFilter.add)
+    might_contain = stepped(BloomFilter.might_contain)
+    might_contain_many = stepped(BloomFilter.might_contain_many)
+    rebuild = stepped(BloomFilter.rebuild)
+
+
+class _Blocking(BloomFilter):
+    """The same filter, whose coroutines finish without a loop."""
+
+    def _site(self) -> Site:
+        return self._site_for(True)
+
+    @asynccontextmanager
+    async def _lock(self, wait: float | None) -> AsyncIterator[None]:
+        with self._lock_for(wait):
+            yield
+
+    def _spawn(self, site: Site, work: Coroutine[Any, Any, None]) -> None:
+        threading.Thread(target=block, args=[work], name="asynccache-filter", daemon=True).start()
+
+    async def _sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def _bitmap_of(self, items: Any) -> Bitmap:
+        if inspect.isawaitable(items) or not isinstance(items, Iterable):
+            return finish(super()._bitmap_of(items))
+        # A Django queryset can be iterated in both ways.
+        return await super()._bitmap_of(items if isinstance(items, str | bytes) else iter(items))
 
 
 async def _hashed(items: Items) -> AsyncIterator[list[bytes]]:

@@ -1,12 +1,21 @@
-"""One task's hold of a lock, from its grant until it is released or lost."""
+"""One hold of a lock, from its grant until it is released or lost."""
 
 import asyncio
+import math
+import os
+import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from contextlib import suppress
+from contextvars import Context
+from functools import partial
+from typing import NamedTuple, Protocol
 
+from asynccache._locks.owners import Owner
 from asynccache._locks.watchdog import Watchdog
+from asynccache._support.clock import monotonic
 from asynccache._support.errors import LockLost
 from asynccache._support.events import Meter
+from asynccache._support.loop_thread import own
 from asynccache._support.tasks import Tasks
 
 
@@ -47,102 +56,188 @@ class Granter(Protocol):
 
 
 class Hold:
+    """Any thread may use it. One loop renews it: the one that got it, until it is moved."""
+
     def __init__(
         self,
+        granter_here: Callable[[], Granter],
         granter: Granter,
         grant: Grant,
         terms: Terms,
-        owner: asyncio.Task[Any],
         meter: Meter,
-        forget: Callable[["Hold"], None],
     ) -> None:
-        self.granter = granter
+        """`granter_here` gives that of the running loop."""
         self.grant = grant
-        self.owner = owner
+        self.terms = terms
+        self.owner: Owner | None = None
+        """None once it belongs to the `Lock` that took it."""
+        self.unwatch: Callable[[], object] = type(None)
+        """Ends the watch for the end of whatever it belongs to."""
         self.depth = 1
+        self.blocks = 0
+        """How many `with` and `async with` blocks it is in."""
         self.guards: list[asyncio.Timeout] = []
         """One for each `async with` that the owner is in. The first cancels its body on a loss."""
-        self._lease = terms.lease
+        self._granter_here = granter_here
         self._meter = meter
-        self._forget = forget
-        self._loop = loop = granter.tasks.loop
+        self._pid = os.getpid()
+        self.mutex = threading.RLock()
+        self._is_held = True
         self._loss = ""
-        self._watchdog: Watchdog | None = None
-        self._timers: list[asyncio.TimerHandle] = []
-        if terms.renew:
-            self._watchdog = Watchdog(
-                granter.tasks, grant.valid_for, grant.since, self._renew, self._unrenewed
-            )
-        else:
-            ran_out = "its lease ran out. Lengthen the lease, or leave renew=True"
-            self._timers.append(loop.call_at(self._deadline, self.lose, ran_out))
-        if terms.max_hold is not None:
-            too_long = f"it was held for max_hold ({terms.max_hold:g} s)"
-            self._timers.append(loop.call_later(terms.max_hold, self.lose, too_long))
-        granter.holds.add(self)
-        owner.add_done_callback(self._orphaned)
+        limit = math.inf if terms.max_hold is None else granter.tasks.loop.time() + terms.max_hold
+        self._upkeep = _Upkeep(self, granter, grant.since, limit)
 
     @property
-    def _deadline(self) -> float:
-        if self._watchdog:
-            return self._watchdog.deadline
-        return self.grant.since + self.grant.valid_for
+    def is_inherited(self) -> bool:
+        """It is the parent's, and this forked child must neither use nor free it."""
+        return self._pid != os.getpid()
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        return self._upkeep.loop
+
+    @property
+    def deadline(self) -> float:
+        """When its lease runs out unless it is renewed, on the clock of its `loop`."""
+        return self._upkeep.deadline
 
     def loss(self) -> LockLost | None:
         """Why it is known to be lost. A blocked loop's timers are late, so it reads the clock."""
-        if not self._loss and self._loop.time() >= self._deadline:
+        upkeep = self._upkeep
+        if not self._loss and upkeep.loop.time() >= upkeep.deadline:
             self.lose("its lease ran out before a renewal was confirmed")
         return LockLost(f"The lock was lost: {self._loss}.") if self._loss else None
 
     def lose(self, why: str) -> None:
-        if self in self.granter.holds:
-            self._abandon()
-            self._note_loss(why)
-            if self.guards:
-                self.guards[0].reschedule(0)
+        if self.drop(why):
+            self._meter.record("lock_lost")
+            if self.guards and isinstance(owner := self.owner, asyncio.Task):
+                _on(owner.get_loop(), self._cancel_body)
+
+    def drop(self, why: str) -> bool:
+        """Release it in the background. False if it had ended already."""
+        if ended := self._end(why):
+            _on(self.loop, partial(self._abandon, self._upkeep.granter))
+        return ended
+
+    async def is_confirmed(self) -> bool:
+        """Whether the store says that it is held."""
+        if self.loss():
+            return False
+        return await self._granter().holder(self.grant.name) == self.grant.token and not self.loss()
 
     async def release(self) -> LockLost | None:
         """Returns the loss, if it was lost. Cancelling the caller does not stop the release."""
-        self.owner.remove_done_callback(self._orphaned)
-        self._forget(self)
-        if loss := self.loss():
-            return loss
-        self._stop()
+        if self.loss() or not self._end(""):
+            return self.loss()
+        granter = self._granter()
         try:
-            held = await self.granter.release(self.grant.name, self.grant.token, self._lease)
+            held = await granter.release(self.grant.name, self.grant.token, self.terms.lease)
         except asyncio.CancelledError:
-            self._abandon()  # Releasing twice is harmless, and saves a task in every other case.
+            self._abandon(granter)  # Releasing twice is harmless, and saves a task in other cases.
             raise
         if held is not False:
             return None
-        self._note_loss("it was no longer this holder's when it was released")
+        self._loss = "it was no longer this holder's when it was released"
+        self._meter.record("lock_lost")
         return self.loss()
 
-    def _abandon(self) -> None:
-        self._stop()
-        self.granter.abandon(self.grant.name, self.grant.token, self._lease)
+    def move(self) -> None:
+        """Have the cache's own loop renew it, since the present one may be about to end."""
+        with self.mutex:
+            if self._is_held and (upkeep := self._upkeep).loop is not own.loop:
+                upkeep.stop()
+                ahead = monotonic() - upkeep.loop.time()
+                since = upkeep.deadline - self.grant.valid_for
+                own.post(partial(self._arrive, since + ahead, upkeep.limit + ahead))
 
-    def _stop(self) -> None:
-        self.granter.holds.discard(self)
+    def _arrive(self, since: float, limit: float) -> None:
+        granter = self._granter_here()
+        with self.mutex:
+            if self._is_held:
+                self._upkeep = _Upkeep(self, granter, since, limit)
+            elif self._loss:  # It was dropped on its way, perhaps after its loop had ended.
+                self._abandon(granter)
+
+    def _granter(self) -> Granter:
+        upkeep = self._upkeep
+        return upkeep.granter if upkeep.loop is asyncio.get_running_loop() else self._granter_here()
+
+    def _end(self, loss: str) -> bool:
+        with self.mutex:
+            was_held, self._is_held = self._is_held, False
+            if was_held:
+                self._loss = loss
+                self._upkeep.stop()
+            return was_held
+
+    def _abandon(self, granter: Granter) -> None:
+        granter.abandon(self.grant.name, self.grant.token, self.terms.lease)
+
+    def _cancel_body(self) -> None:
+        if self.guards:
+            self.guards[0].reschedule(0)
+
+
+class _Upkeep:
+    """The renewals and deadlines of a hold, on one loop and by its clock."""
+
+    def __init__(self, hold: Hold, granter: Granter, since: float, limit: float) -> None:
+        """The lease counts from `since`, and `max_hold` is over at `limit`."""
+        self.granter = granter
+        self.loop = granter.tasks.loop
+        self.limit = limit
+        self._hold: Hold | None = hold
+        self._deadline = since + hold.grant.valid_for
+        self._watchdog: Watchdog | None = None
+        self._timers: list[asyncio.TimerHandle] = []
+        grant, terms = hold.grant, hold.terms
+        if terms.renew:
+            renew = partial(granter.renew, grant.name, grant.token, terms.lease)
+            self._watchdog = Watchdog(granter.tasks, grant.valid_for, since, renew, self._unrenewed)
+        else:
+            self._lose_at(
+                self._deadline, "its lease ran out. Lengthen the lease, or leave renew=True"
+            )
+        if terms.max_hold is not None:
+            self._lose_at(limit, f"it was held for max_hold ({terms.max_hold:g} s)")
+        granter.holds.add(hold)
+
+    @property
+    def deadline(self) -> float:
+        return watchdog.deadline if (watchdog := self._watchdog) else self._deadline
+
+    def stop(self) -> None:
+        """From any thread."""
+        if hold := self._hold:
+            self._hold = None
+            self.granter.holds.discard(hold)
+            _on(self.loop, self._stop_timers)
+
+    def _stop_timers(self) -> None:
         if self._watchdog:
             self._watchdog.stop()
+            self._deadline = self._watchdog.deadline
             self._watchdog = None  # It refers back to this, and a cycle would await the collector.
-        for timer in self._timers:
-            timer.cancel()
+        while self._timers:
+            self._timers.pop().cancel()
 
-    def _note_loss(self, why: str) -> None:
-        self._loss = why
-        self._meter.record("lock_lost")
+    def _lose_at(self, when: float, why: str) -> None:
+        self._timers.append(self.loop.call_at(when, self._lose, why, context=Context()))
 
-    async def _renew(self) -> bool:
-        return await self.granter.renew(self.grant.name, self.grant.token, self._lease)
+    def _lose(self, why: str) -> None:
+        if hold := self._hold:
+            hold.lose(why)
 
     def _unrenewed(self) -> None:
-        if not self.loss():
-            self.lose("it expired, or was deleted or taken over")
+        if (hold := self._hold) and not hold.loss():
+            hold.lose("it expired, or was deleted or taken over")
 
-    def _orphaned(self, owner: asyncio.Task[Any]) -> None:
-        self._forget(self)
-        if self in self.granter.holds:
-            self._abandon()
-            self._loss = "the task that acquired it has ended. Use it within one task"
+
+def _on(loop: asyncio.AbstractEventLoop, work: Callable[[], object]) -> None:
+    """Do it now if this is the loop's thread, and otherwise soon, unless the loop is closed."""
+    if asyncio._get_running_loop() is loop:
+        work()
+    else:
+        with suppress(RuntimeError):
+            loop.call_soon_threadsafe(work)

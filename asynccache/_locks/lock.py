@@ -4,20 +4,25 @@ import asyncio
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Coroutine
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from time import perf_counter
 from types import TracebackType
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Literal, Self, TypeVar, cast
 
-from asynccache._keys.binding import Parameters, signature_of
 from asynccache._keys.names import stored_name
-from asynccache._keys.template import Template
+from asynccache._locks.decorator import locking
 from asynccache._locks.hold import Granter, Hold, Terms
+from asynccache._locks.owners import Owner, current_owner, current_task, has_failed
+from asynccache._support.blocking import Face, block, handed_over
 from asynccache._support.errors import CacheError, LockLost, LockTimeout
-from asynccache._support.events import Meter
+from asynccache._support.events import Meter, log
+from asynccache._support.loop_thread import own
 
-F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 
 def _counts_as_async(function: F) -> F:
@@ -36,19 +41,21 @@ class Locksmith:
 
     granter: Callable[[], Granter]
     meter: Meter
-    holds: dict[tuple[bytes, asyncio.Task[Any]], Hold] = field(default_factory=dict)
+    holds: dict[tuple[bytes, Owner | None], Hold] = field(default_factory=dict)
 
     def forget(self, hold: Hold) -> None:
         key = hold.grant.name, hold.owner
         if self.holds.get(key) is hold:  # A lost hold may have a successor already.
-            del self.holds[key]
+            self.holds.pop(key, None)
 
 
 class Lock:
-    """A lock across processes. Use it with `async with`, or as a decorator.
+    """A lock across processes. Use it with `async with` or `with`, or as a decorator.
 
-    A hold belongs to a task, not to this object: that task may take the lock again, and no other
-    can release it. If it is lost, the body of `async with` is cancelled and `LockLost` is raised.
+    A hold belongs to a task, or outside one to a thread: that may take the lock again, and no other
+    can release it. If that ends normally, the hold passes to this object.
+
+    If it is lost, the body of `async with` is cancelled. Either block then raises `LockLost`.
     """
 
     def __init__(self, smith: Locksmith, name: str, terms: Terms) -> None:
@@ -56,44 +63,46 @@ class Lock:
         self._smith = smith
         self._stored = stored_name(b"k", name)
         self._terms = terms
-        self._blocks: list[tuple[Hold, asyncio.Timeout]] = []
-        """The `async with` blocks on this object that have been entered and not yet left."""
+        self._holds: dict[Hold, None] = {}
+        """Those that were taken through this object, oldest first."""
+        self._blocks: list[tuple[Hold, asyncio.Timeout | None]] = []
+        """The blocks on this object that have been entered and not yet left."""
+
+    @property
+    def sync(self) -> "SyncLock":
+        """The same methods, blocking."""
+        return SyncLock(self)
 
     @property
     def token(self) -> int:
-        """The fencing token of this task's hold: greater than that of every earlier hold."""
-        if (fence := self._hold(_task()).grant.fence) is None:
+        """The fencing token of the caller's hold: greater than that of every earlier hold."""
+        if (fence := self._held_by(current_owner()).grant.fence) is None:
             raise CacheError("A Redlock has no fencing token. Use cache.lock(...) for one.")
         return fence
 
     # These two note their caller at once, as `wait_for` or `shield` may run them in another task.
 
     @_counts_as_async
-    def acquire(self) -> Coroutine[Any, Any, None]:
-        """Wait for the lock. Raises `LockTimeout` after `wait`, or `CacheUnavailable`."""
-        return self._acquire_for(_task_if_any())
+    def acquire(self) -> Coroutine[Any, Any, Literal[True]]:
+        """Wait for the lock, and return True. Raises `LockTimeout` or `CacheUnavailable`."""
+        return self._acquire_for(current_task())
 
     @_counts_as_async
     def release(self) -> Coroutine[Any, Any, None]:
         """Raises `LockLost` if it was lost meanwhile. If Redis is down, it is left to run out."""
-        return self._release(_task_if_any())
+        return self._release(current_task())
 
     async def locked(self) -> bool:
         """Whether anyone holds it."""
         return await self._smith.granter().holder(self._stored) is not None
 
     async def owned(self) -> bool:
-        """Whether this task holds it, according to Redis."""
-        hold = self._smith.holds.get((self._stored, _task()))
-        if hold is None or hold.loss():
-            return False
-        return await hold.granter.holder(self._stored) == hold.grant.token and not hold.loss()
+        """Whether the caller holds it, according to Redis."""
+        return await self._owned()
 
     async def __aenter__(self) -> Self:
-        hold = await self._acquire(None)
-        guard = await asyncio.Timeout(None).__aenter__()
-        hold.guards.append(guard)
-        self._blocks.append((hold, guard))
+        hold = await self._acquire(current_owner())
+        self._begin_block(hold, await asyncio.Timeout(None).__aenter__())
         return self
 
     async def __aexit__(
@@ -102,46 +111,68 @@ class Lock:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        hold, guard = self._end_block()
-        passing = error is not None and not isinstance(error, Exception)
-        try:
-            await guard.__aexit__(kind, error, traceback)
-        except TimeoutError:  # The cancellation was this guard's own, and ends here.
-            passing = False
-        loss = await self._leave(hold)
-        if loss and not passing and not isinstance(error, LockLost):
-            raise loss from error
+        await self._end_block(error)
+
+    def __enter__(self) -> Self:
+        self._begin_block(block(self._acquire(current_owner(), blocks=True)), None)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        block(self._end_block(error, blocks=True))
 
     def __call__(self, function: F) -> F:
         """Hold the lock during each call. Its name is then a template, as in `"order:{id}"`."""
-        if isinstance(function, classmethod | staticmethod):
-            return cast(F, function.__class__(self(function.__func__)))
-        if not inspect.iscoroutinefunction(function):
-            raise TypeError("A lock can decorate only an `async def` function")
-        parameters = Parameters(function.__qualname__, signature_of(function))
-        render = Template(self.name, exact=False).bind(parameters.names)
-
-        @functools.wraps(function)
-        async def locked(*args: Any, **kwargs: Any) -> Any:
-            name = render(parameters.values_of(*args, **kwargs))
-            async with Lock(self._smith, name, self._terms):
-                return await function(*args, **kwargs)
-
-        return cast(F, locked)
+        return cast(F, locking(function, self.name, lambda it: Lock(self._smith, it, self._terms)))
 
     def __repr__(self) -> str:
         return f"<Lock {self.name!r}>"
 
-    async def _acquire_for(self, owner: asyncio.Task[Any] | None) -> None:
-        await self._acquire(owner)
+    # With `blocks`, these hand their I/O to the cache's own loop, and never suspend.
 
-    async def _acquire(self, owner: asyncio.Task[Any] | None) -> Hold:
-        smith, terms, running = self._smith, self._terms, _task()
-        if hold := smith.holds.get((self._stored, running)):
+    async def _acquire_for(self, caller: Owner | None, blocks: bool = False) -> Literal[True]:
+        """Outside a task, as under `async_to_sync`, the task that runs it is about to end."""
+        hold = await self._acquire(caller or current_owner(), blocks)
+        if caller is None and hold.depth == 1:
+            self._pass_on(hold)
+        return True
+
+    async def _acquire(self, owner: Owner, blocks: bool = False) -> Hold:
+        if hold := self._smith.holds.get((self._stored, current_owner())):
             if loss := hold.loss():
                 raise loss
             hold.depth += 1
             return hold
+        if self._holds and (kept := self._kept()) and (loss := kept.loss()):
+            raise loss
+        hold = self._obtain_blocking(owner) if blocks else await self._obtain(owner)
+        self._holds[hold], ended = None, functools.partial(self._owner_ended, hold)
+        owner.add_done_callback(ended)
+        hold.unwatch = functools.partial(self._unwatch, hold, owner, ended)
+        return hold
+
+    def _obtain_blocking(self, owner: Owner) -> Hold:
+        smith, loop = self._smith, asyncio._get_running_loop()
+        for (name, other), hold in smith.holds.copy().items() if loop else ():
+            is_blocked = isinstance(other, asyncio.Task) and other.get_loop() is loop
+            if name == self._stored and is_blocked and not hold.loss():
+                raise LockTimeout(
+                    "The lock is held by a task of the event loop that this call would block, so "
+                    "it could never be released. Use `async with`, or make the call in a thread."
+                )
+
+        def undo(hold: Hold) -> None:
+            smith.forget(hold)
+            hold.drop("its caller was interrupted")
+
+        return own.call(self._obtain, owner, context=copy_context(), undo=undo)
+
+    async def _obtain(self, owner: Owner) -> Hold:
+        smith, terms = self._smith, self._terms
         granter, started = smith.granter(), perf_counter()
         smith.meter.record("lock_wait")
         try:
@@ -151,54 +182,166 @@ class Lock:
         except BaseException as error:
             smith.meter.record("lock_failed", perf_counter() - started, error)
             raise
-        owner = owner or running
-        hold = Hold(granter, grant, terms, owner, smith.meter, smith.forget)
-        smith.holds[self._stored, owner] = hold
+        hold = Hold(smith.granter, granter, grant, terms, smith.meter)
+        hold.owner, smith.holds[self._stored, owner] = owner, hold
         smith.meter.record("lock_acquired", perf_counter() - started)
         return hold
 
-    async def _release(self, owner: asyncio.Task[Any] | None) -> None:
-        hold = self._hold(owner or _task())
-        if hold.depth <= len(hold.guards):
-            raise RuntimeError("This hold ends with its `async with`; do not release() it inside")
-        if loss := await self._leave(hold):
+    async def _release(self, caller: Owner | None, blocks: bool = False) -> None:
+        hold = self._held_by(caller or current_owner())
+        if hold.depth <= hold.blocks:
+            raise RuntimeError(
+                "This hold ends with its `async with` or `with`; do not release() it inside"
+            )
+        if loss := await self._leave(hold, blocks):
             raise loss
 
-    def _end_block(self) -> tuple[Hold, asyncio.Timeout]:
-        """This task's innermost block, or else the oldest.
+    async def _owned(self, blocks: bool = False) -> bool:
+        hold = self._smith.holds.get((self._stored, current_owner())) or self._kept()
+        return hold is not None and await _run(hold, hold.is_confirmed, blocks)
 
-        The block of an async generator that was dropped ends in whichever task finalizes it.
-        """
-        blocks = self._blocks.copy()
-        if len(blocks) > 1:
-            task = _task()
-            blocks = [block for block in reversed(blocks) if block[0].owner is task] or blocks
-        hold, guard = block = blocks[0]
-        self._blocks.remove(block)
-        hold.guards.remove(guard)
-        return hold, guard
-
-    async def _leave(self, hold: Hold) -> LockLost | None:
+    async def _leave(self, hold: Hold, blocks: bool) -> LockLost | None:
+        if hold.is_inherited:
+            return None
         hold.depth -= 1
-        return hold.loss() if hold.depth else await hold.release()
+        if hold.depth:
+            return hold.loss()
+        hold.unwatch()
+        try:
+            return await _run(hold, hold.release, blocks)
+        except BaseException:  # It may have been cancelled or interrupted before it began.
+            hold.drop("its caller was interrupted")
+            raise
 
-    def _hold(self, task: asyncio.Task[Any]) -> Hold:
-        if hold := self._smith.holds.get((self._stored, task)):
+    # Blocks
+
+    def _begin_block(self, hold: Hold, guard: asyncio.Timeout | None) -> None:
+        hold.blocks += 1
+        if guard:
+            hold.guards.append(guard)
+        self._blocks.append((hold, guard))
+
+    async def _end_block(self, error: BaseException | None, blocks: bool = False) -> None:
+        """End the caller's innermost block, or else the oldest that has lost its owner.
+
+        The block of a generator ends in whichever task or thread resumes or finalizes it.
+        """
+        entered = self._blocks.copy()
+        if len(entered) > 1:
+            owner = current_owner()
+            mine = [it for it in reversed(entered) if it[0].owner is owner]
+            entered = mine or [it for it in entered if it[0].owner is None] or entered
+        hold, guard = entered[0]
+        self._blocks.remove(entered[0])
+        hold.blocks -= 1
+        passing = error is not None and not isinstance(error, Exception)
+        if guard:
+            if guard in hold.guards:
+                hold.guards.remove(guard)
+            try:
+                await guard.__aexit__(None if error is None else type(error), error, None)
+            except TimeoutError:  # The cancellation was this guard's own, and ends here.
+                passing = False
+        loss = await self._leave(hold, blocks)
+        if loss and not passing and not isinstance(error, LockLost):
+            raise loss from error
+
+    # Whose a hold is
+
+    def _held_by(self, caller: Owner) -> Hold:
+        if hold := self._smith.holds.get((self._stored, caller)) or self._kept():
             return hold
         raise RuntimeError(
-            "This task does not hold the lock. A hold belongs to the task that acquired it: "
-            "release it there, and pass lock.token to other tasks as a value."
+            "This task or thread does not hold the lock. A hold belongs to the one that acquired "
+            "it: release it there, and pass lock.token to others as a value."
         )
 
-
-def _task_if_any() -> asyncio.Task[Any] | None:
-    try:
-        return asyncio.current_task()
-    except RuntimeError:  # No loop runs yet, as in `asyncio.run(lock.acquire())`.
+    def _kept(self) -> Hold | None:
+        """The oldest hold that belongs to this object."""
+        for hold in self._holds.copy():
+            if (owner := hold.owner) and owner.done():  # Its callbacks may have yet to run.
+                self._owner_ended(hold, owner)
+            if hold.owner is None and not hold.is_inherited:
+                return hold
         return None
 
+    def _owner_ended(self, hold: Hold, owner: Owner) -> None:
+        if hold.is_inherited or hold not in self._holds:
+            return
+        if has_failed(owner):
+            self._unwatch(hold, None, None)
+            hold.drop("the task that acquired it has failed or was cancelled")
+        else:
+            self._pass_on(hold)
 
-def _task() -> asyncio.Task[Any]:
-    if task := asyncio.current_task():
-        return task
-    raise RuntimeError("A lock must be used from a task")
+    def _pass_on(self, hold: Hold) -> None:
+        """Make it this object's. Nothing of the hold may refer to the object from now on."""
+        with hold.mutex:
+            if hold.owner is None:
+                return
+            self._smith.forget(hold)
+            hold.owner, hold.guards = None, []
+            unreachable = weakref.finalize(self, _drop_unreachable, hold, self.name)
+            unreachable.atexit = False
+            hold.unwatch = functools.partial(_end_watch, unreachable, hold)
+            hold.move()
+
+    def _unwatch(self, hold: Hold, owner: Owner | None, ended: Any) -> None:
+        if owner:
+            owner.remove_done_callback(ended)
+        self._smith.forget(hold)
+        self._holds.pop(hold, None)
+        hold.unwatch = type(None)
+
+
+class SyncLock(Face[Lock]):
+    """A lock's methods, blocking. Its lease is renewed while the holder blocks."""
+
+    @property
+    def token(self) -> int:
+        """The fencing token of the caller's hold: greater than that of every earlier hold."""
+        return self._target.token
+
+    def acquire(self) -> Literal[True]:
+        """Wait for the lock, and return True. Raises `LockTimeout` or `CacheUnavailable`."""
+        return block(self._target._acquire_for(current_owner(), blocks=True))
+
+    def release(self) -> None:
+        """Raises `LockLost` if it was lost meanwhile. If Redis is down, it is left to run out."""
+        block(self._target._release(current_owner(), blocks=True))
+
+    locked = handed_over(Lock.locked)
+
+    def owned(self) -> bool:
+        """Whether the caller holds it, according to Redis."""
+        return block(self._target._owned(blocks=True))
+
+    def __enter__(self) -> Self:
+        self._target.__enter__()
+        return self
+
+    def __exit__(self, *exc_info: Any) -> None:
+        self._target.__exit__(*exc_info)
+
+    def __call__(self, function: F) -> F:
+        return self._target(function)
+
+
+async def _run(hold: Hold, work: Callable[[], Awaitable[T]], blocks: bool) -> T:
+    if blocks:
+        return own.call(work, context=copy_context())
+    return await (own.visit(work) if hold.loop is own.loop else work())
+
+
+def _end_watch(unreachable: "weakref.finalize[..., Lock]", hold: Hold) -> None:
+    if watched := unreachable.detach():
+        watched[0]._unwatch(hold, None, None)
+
+
+def _drop_unreachable(hold: Hold, name: str) -> None:
+    if not hold.is_inherited and hold.drop("nothing referred to its Lock any more"):
+        log.warning(
+            "The lock %r was released: the task or thread that acquired it has ended, and nothing "
+            "refers to its Lock object. Keep the object, and release it.",
+            name,
+        )

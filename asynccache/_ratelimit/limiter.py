@@ -9,6 +9,7 @@ from uuid import UUID
 from asynccache._keys.names import stored_name
 from asynccache._ratelimit.store import BucketStore
 from asynccache._support import checks
+from asynccache._support.blocking import Face, handed_over
 from asynccache._support.errors import CacheUnavailable
 
 OnOutage: TypeAlias = Literal["local", "refuse", "raise"]
@@ -53,6 +54,11 @@ class RateLimiter:
         self._rate = per_second
         self._on_outage = on_outage
 
+    @property
+    def sync(self) -> "SyncRateLimiter":
+        """The same methods, blocking."""
+        return SyncRateLimiter(self)
+
     async def hit(self, who: str | int | UUID, cost: int = 1) -> RateLimit:
         """Take `cost` tokens from the bucket of `who`, or none. A cost of 0 only looks."""
         if isinstance(who, bool) or not isinstance(who, str | int | UUID):
@@ -73,3 +79,9 @@ class RateLimiter:
         # To the next microsecond, in which Redis counts.
         wait = 0.0 if allowed else (math.floor((cost - level) / self._rate * 1e6) + 1) / 1e6
         return RateLimit(allowed, int(level), wait, degraded, (self.burst - level) / self._rate)
+
+
+class SyncRateLimiter(Face[RateLimiter]):
+    """A rate limiter's methods, blocking."""
+
+    hit = handed_over(RateLimiter.hit)

@@ -8,6 +8,7 @@ from asyncio import AbstractEventLoop, Future
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextvars import Context
+from functools import partial
 from types import CoroutineType
 from typing import Any, TypeVar, overload
 
@@ -69,16 +70,23 @@ class LoopThread:
 
     @overload
     def call(
-        self, work: Callable[..., Awaitable[T]], *args: Any, context: Context | None = None
+        self,
+        work: Callable[..., Awaitable[T]],
+        *args: Any,
+        context: Context | None = None,
+        undo: Callable[[T], object] | None = None,
     ) -> T: ...
 
     @overload
     def call(self, work: Callable[..., T], *args: Any, context: Context | None = None) -> T: ...
 
-    def call(self, work: Callable[..., Any], *args: Any, context: Context | None = None) -> Any:
+    def call(
+        self, work: Callable[..., Any], *args: Any, context: Context | None = None, undo: Any = None
+    ) -> Any:
         """Block until the loop has called `work`, and has awaited what that gave.
 
         A coroutine runs in `context`, and is cancelled if a signal handler raises in the caller.
+        If that is too late, `undo` gets its result.
         """
         if threading.get_ident() == self._thread_id:
             raise RuntimeError(
@@ -90,7 +98,7 @@ class LoopThread:
             self.post(job.start)
             job.done.acquire()
         except BaseException:
-            self.post(job.cancel)
+            self.post(partial(job.cancel, undo))
             raise
         if job.error is None:
             return job.result
@@ -148,9 +156,11 @@ class _Job:
             self.error = error
         self.done.release()
 
-    def cancel(self) -> None:
-        if self._future:
-            self._future.cancel()
+    def cancel(self, undo: Callable[[Any], object] | None) -> None:
+        """After its first step, as when a task is cancelled. An invalidation is then under way."""
+        if future := self._future:
+            future.get_loop().call_soon(future.cancel)
+            future.add_done_callback(lambda _: undo and not self.error and undo(self.result))
 
     def _finish(self, future: Future[Any]) -> None:
         if future.cancelled():

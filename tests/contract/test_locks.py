@@ -123,7 +123,7 @@ async def test_wait_for_and_shield_act_for_their_caller(cache):
     assert not await lock.locked()
 
 
-async def test_a_task_that_ends_gives_its_lock_up(cache):
+async def test_a_task_that_ends_and_drops_the_object_gives_its_lock_up(cache):
     async def forgetful():
         await cache.lock("a").acquire()
 
@@ -131,7 +131,7 @@ async def test_a_task_that_ends_gives_its_lock_up(cache):
     await soon(take(cache.lock("a")))
 
 
-async def test_a_loop_that_ends_gives_its_lock_up(cache):
+async def test_a_loop_that_ends_and_drops_the_object_gives_its_lock_up(cache):
     async def forgetful():
         await cache.lock("a").acquire()
 
@@ -159,13 +159,13 @@ async def test_a_generator_that_is_dropped_inside_a_block_leaves_that_block_its_
     assert not await lock.locked()
 
 
-async def test_a_generator_that_outlives_its_task_is_told(cache):
+async def test_a_generator_that_outlives_its_task_keeps_its_hold(cache):
     rows = guarded_rows(cache.lock("a"))
     await in_another_task(anext(rows))
-    await soon(take(cache.lock("a")))
-    with pytest.raises(LockLost, match="task that acquired it has ended"):
-        async for _ in rows:
-            pass
+    with pytest.raises(LockTimeout):
+        await take(cache.lock("a", wait=0))
+    assert [row async for row in rows] == [2]
+    await take(cache.lock("a", wait=0))
 
 
 async def test_clear_does_not_touch_a_lock(cache):
@@ -213,8 +213,8 @@ async def test_a_bad_template_is_an_error(cache):
 
     with pytest.raises(ValueError, match="'ordr'"):
         cache.lock("order:{ordr}")(ship)
-    with pytest.raises(TypeError, match="async def"):
-        cache.lock("order")(lambda: None)
+    with pytest.raises(TypeError, match="generator"):
+        cache.lock("order")(guarded_rows)
     with pytest.raises(UnstableKey, match="order"):
         await cache.lock("order:{order}")(ship)(object())
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-USAGE = Path(__file__).with_name("usage.py")
+USAGE = [Path(__file__).with_name(name) for name in ("usage.py", "blocking_usage.py")]
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ USAGE = Path(__file__).with_name("usage.py")
 def test_just_the_marked_mistakes_are_reported(checker, pytestconfig, monkeypatch):
     monkeypatch.setenv("PYRIGHT_PYTHON_IGNORE_WARNINGS", "1")  # Or it looks for a newer release.
     checked = subprocess.run(
-        [sys.executable, "-m", *checker, USAGE],
+        [sys.executable, "-m", *checker, *USAGE],
         cwd=pytestconfig.rootpath,
         capture_output=True,
         text=True,

@@ -98,11 +98,6 @@ async def by_key() -> None:
     cache.configure("memory://", namepsace="shop")  # type: ignore[call-arg]
 
 
-@cache.cached(ttl=60)  # type: ignore[arg-type]
-def blocking() -> int:
-    return 1
-
-
 annotated: CachedFunction[..., Product | None] = get_product
 
 

@@ -1,0 +1,47 @@
+"""The block that `Cache.invalidating` returns."""
+
+import functools
+import inspect
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar, cast
+
+from asynccache._support.blocking import block
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Invalidating:
+    """Invalidates on exit. Use it with `async with` or `with`, or as a decorator."""
+
+    def __init__(
+        self, check: Callable[[], object], invalidate: Callable[[bool], Coroutine[Any, Any, object]]
+    ) -> None:
+        """`invalidate` is told whether its caller blocks."""
+        self._check = check
+        self._invalidate = invalidate
+
+    async def __aenter__(self) -> None:
+        self._check()
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._invalidate(False)
+
+    def __enter__(self) -> None:
+        self._check()
+
+    def __exit__(self, *exc_info: object) -> None:
+        block(self._invalidate(True))
+
+    def __call__(self, function: F) -> F:
+        @functools.wraps(function)
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            async with self:
+                return await function(*args, **kwargs)
+
+        @functools.wraps(function)
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        is_async = any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
+        return cast(F, awaited if is_async else plain)

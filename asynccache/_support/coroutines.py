@@ -1,0 +1,51 @@
+"""Running a coroutine of the user's for a caller that blocks."""
+
+import asyncio
+from collections.abc import Awaitable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+from typing import TypeVar
+
+from anyio import from_thread
+
+from asynccache._support.errors import CacheError
+from asynccache._support.loop_thread import loaders
+
+T = TypeVar("T")
+
+
+def finish(awaitable: Awaitable[T]) -> T:
+    """Block until a coroutine of the user's has run, in a copy of the caller's context."""
+    results: list[T] = []
+
+    async def run() -> BaseException | None:
+        try:
+            results.append(await awaitable)
+        except asyncio.CancelledError as cancelled:
+            error = CacheError("The loader was cancelled, or awaited something that was")
+            error.__cause__ = cancelled
+            return error
+        except BaseException as error:  # `SystemExit` would end the loop, which is not ours.
+            return error
+        return None
+
+    if loaders.is_current:  # A coroutine has made this blocking call, and so blocks their loop.
+        with ThreadPoolExecutor(1) as thread:
+            error = thread.submit(copy_context().run, asyncio.run, run()).result()
+    else:
+        running = asyncio.run_coroutine_threadsafe(run(), _application_loop() or loaders.start())
+        try:
+            error = running.result()
+        finally:
+            running.cancel()
+    if error:
+        raise error
+    return results[0]
+
+
+def _application_loop() -> asyncio.AbstractEventLoop | None:
+    """The loop that has sent this thread its work, as for a `def` endpoint. Its pools are there."""
+    with suppress(RuntimeError):
+        return from_thread.run_sync(asyncio.get_running_loop)
+    return None
