@@ -1,6 +1,7 @@
 """For an application's tests: its cache in memory, with a clock and an outage switch."""
 
 import asyncio
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -54,9 +55,13 @@ class Sandbox:
         backend.table.outage = CacheUnavailable("The outage is simulated")
         backend.breaker.failed(backend.table.outage)
         backend.table.wake_listeners()
+        if local := self.cache._lifetime.local:
+            local.hold(None)
         try:
             yield
         finally:
+            if local:
+                local.hold(math.inf)
             backend.table.outage = None
             backend.breaker.probed(None)
             self.cache._lifetime.invalidator.flush()

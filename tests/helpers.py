@@ -3,6 +3,8 @@
 import asyncio
 
 from asynccache._core.waiters import State
+from asynccache._keys.names import EVERYTHING
+from asynccache._store.redis.backend import RedisBackend
 
 
 class Origin:
@@ -174,9 +176,13 @@ def kinds(events, prefix=""):
 
 
 async def subscribed(cache):
-    """Wait until the cache hears messages, so that its local tier is not emptied under a test."""
-    store = cache._lifetime.engine().store
-    await until(lambda: not hasattr(store, "_subscription") or store._subscription._up)
+    """Wait until the cache's tier hears of changes, so that it is not emptied under a test."""
+    lifetime = cache._lifetime
+    lifetime.engine()
+    local = lifetime.local
+    await until(local.version)
+    if isinstance(lifetime.backend, RedisBackend) and not local.is_leased:
+        await until(lambda: EVERYTHING in local._dropped)
 
 
 async def state(cache, redis):

@@ -55,7 +55,7 @@ def test_successive_loops_share_entries(url, namespace, store, local):
 
 
 def test_a_loop_that_ends_leaves_no_connection(own_server):
-    cache, admin = Cache(own_server.url, local=True), own_server.client()
+    cache, admin = Cache(own_server.url), own_server.client()
     row = cached_row(cache, Origin())
     for id in range(20):
         asyncio.run(row(id))

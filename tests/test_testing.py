@@ -7,8 +7,8 @@ from datetime import timedelta
 
 import pytest
 
-from asynccache import Cache, CacheUnavailable, Misconfigured, testing
-from tests.helpers import Origin
+from asynccache import Cache, CacheUnavailable, LocalTier, Misconfigured, testing
+from tests.helpers import Origin, copied
 
 
 @pytest.fixture
@@ -132,3 +132,14 @@ def test_the_fixture_gives_each_test_an_empty_cache(tmp_path):
         capture_output=True,
     )
     assert b"3 passed" in done.stdout, done.stdout.decode()
+
+
+@pytest.mark.parametrize(("staleness", "served"), [(0, 2), (60, 1)])
+async def test_an_outage_treats_local_copies_as_a_real_one_does(box, staleness, served):
+    box.cache.configure("memory://", local=LocalTier(max_staleness=staleness))
+    row = cached_row(box.cache, origin := Origin())
+    await row()
+    origin.version = 2
+    with box.outage():
+        assert await row() == served
+    assert await copied(box.cache, row) == 1

@@ -204,7 +204,7 @@ async def test_a_second_outage_soon_after_a_first_is_probed_at_once(
         await until(lambda: is_down_after_a_read(cache))
         own_server.restart()
         await state(cache, "up")
-        await until(lambda: cache._lifetime.invalidator.background._state._waiters)
+        await until(lambda: cache._lifetime.invalidator.background._work._waiters)
 
 
 async def is_down_after_a_read(cache):

@@ -66,9 +66,6 @@ class Engine:
             self.buckets, self.filters = RedisBuckets(store.router), RedisFilters(store.router)
         elif isinstance(store, MemoryStore):
             self.buckets, self.filters = MemoryBuckets(store.table), MemoryFilters(store.table)
-        store.listeners.append(invalidator)
-        if local:
-            store.listen()
         self._thread = threading.current_thread()
         self._on_closed = on_closed
         # A loop finalizes its async generators last, after cancelling its tasks. So this closes

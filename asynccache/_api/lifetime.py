@@ -14,14 +14,13 @@ from asynccache._core.invalidator import Invalidator, owing
 from asynccache._core.limiter import LoadLimiter
 from asynccache._core.local import LocalCache
 from asynccache._core.settings import Settings
-from asynccache._keys.names import EVERYTHING
 from asynccache._ratelimit.memory import MemoryBuckets
 from asynccache._redis.breaker import Breakers
 from asynccache._redis.endpoint import Target
 from asynccache._store.memory.backend import MemoryBackend
 from asynccache._store.memory.table import Table
 from asynccache._store.memory.url import InMemory
-from asynccache._store.protocols import NO_DURABLES, Backend
+from asynccache._store.protocols import NO_DURABLES, READ_LEASE, Backend
 from asynccache._store.redis.backend import RedisBackend
 from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheError
@@ -63,6 +62,8 @@ class Lifetime:
         self.invalidator = Invalidator(
             self.backend, breakers, self.local, clock, given.redis_timeout
         )
+        if self.local and isinstance(self._target, Target):
+            self.local.depend_on(self.invalidator.background.follow)
         breakers.watcher = HealthWatcher(given, self._observers, self.limiter, self.invalidator)
         self.engines: dict[asyncio.AbstractEventLoop, Engine] = {}
         self.own_buckets = MemoryBuckets(Table(clock, InMemory.max_size))
@@ -74,7 +75,7 @@ class Lifetime:
             return engine
         _reap()
         self.invalidator.background.resume()
-        store = self.backend.open(drops=self.local is not None)
+        store = self.backend.open()
         engine = Engine(
             self._observers,
             self.settings,
@@ -138,8 +139,6 @@ class Lifetime:
         if _engines.pop(engine, None) is None:
             return False
         del self.engines[engine.loop], self.invalidator.sites[engine.loop]
-        if not (self.engines or self.breakers.down):  # Nothing listens for changes to the copies.
-            self.invalidator.drop_copies([EVERYTHING])
         return True
 
 
@@ -177,6 +176,10 @@ def _deliver_before_exit() -> None:
             invalidator.finish()
         except CacheError as error:
             log.error("Exiting with invalidations undelivered: %s", error)
+    # A read lease that is not given back would keep the next writer waiting.
+    for thread in [it.invalidator.background.retire() for it in list(_lifetimes) if it.local]:
+        if thread:
+            thread.join(READ_LEASE)
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,7 +1,8 @@
-"""The thread that probes a failed Redis, and does what is owed to it.
+"""The thread that probes a failed Redis, does what is owed to it, and keeps the local tier right.
 
-It has an event loop of its own, because the application's may be gone by the time that Redis is
-back, or, for synchronous callers, may never have existed. It runs only while it has work.
+It has an event loop of its own, because the application's may be blocked, may be gone by the time
+that Redis is back, or, for synchronous callers, may never have existed. It runs only while it has
+work.
 """
 
 import asyncio
@@ -10,10 +11,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TypeAlias
 
 from asynccache._redis.breaker import Breakers, Health
-from asynccache._store.protocols import Backend, Store
+from asynccache._store.protocols import Backend, Store, Tier
 from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheError, describe
 from asynccache._support.events import log
@@ -24,8 +26,6 @@ Chore: TypeAlias = Callable[[Store], Awaitable[object]]
 RETRY_AFTER = 0.2
 _LINGER = 5.0
 """How long an idle thread keeps its connection for the next synchronous invalidation."""
-_TURNS_TO_NOTICE = 5
-"""A loop needs a few to notice that its connection closed while the thread rested."""
 _MAX_CHORES = 10_000
 
 
@@ -39,9 +39,12 @@ class Background:
         self._breakers = breakers
         self._deliver = deliver
         self._due_in = due_in
-        self._state = threading.Condition()
+        self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
-        self._woken = self._retiring = False
+        self._ring: Callable[[], object] | None = None
+        self._work = asyncio.Event()
+        self._tier: Tier | None = None
+        self._woken = self._retiring = self._closed = False
 
     def retry(self, chore: Chore, within: float) -> None:
         """Try to free a lease or lock that has been orphaned, until it runs out anyway."""
@@ -49,50 +52,89 @@ class Background:
         if self._breakers.health is Health.UP and not self._retiring:
             self.wake()
 
+    def follow(self, tier: Tier) -> None:
+        """Keep a local tier up to date, until `retire`."""
+        if self._tier is None and not self._closed:
+            with self._lock:
+                self._tier = None if self._closed else tier
+                self._stir()
+
     def wake(self) -> None:
-        with self._state:
+        with self._lock:
             self._woken, self._retiring = True, False
-            self._state.notify_all()
-            if self._thread is None:
-                thread = threading.Thread(target=self._main, name="asynccache", daemon=True)
-                thread.start()
-                self._thread = thread
+            self._stir()
 
     def resume(self) -> None:
         """The cache is in use again after `retire`."""
-        self._retiring = False
+        self._retiring = self._closed = False
 
     def retire(self) -> threading.Thread | None:
-        """Stop probing, and end as soon as nothing is owed. Returns the thread, to join."""
-        with self._state:
-            self._retiring = True
-            self._state.notify_all()
+        """Stop probing and following, and end once nothing is owed. Returns the thread, to join."""
+        with self._lock:
+            self._retiring, self._closed, self._tier = True, True, None
+            if self._thread:
+                self._stir()
             return self._thread
 
+    def _stir(self) -> None:
+        if self._thread is None:
+            thread = threading.Thread(target=self._main, name="asynccache", daemon=True)
+            thread.start()
+            self._thread = thread
+        elif self._ring:
+            with suppress(RuntimeError):  # Its loop has failed, and the next one looks by itself.
+                self._ring()
+
     def _main(self) -> None:
-        going, reported = True, False
-        while going:
+        reported = False
+        while self._is_mine():
             try:
                 with asyncio.Runner(loop_factory=OwnLoop) as runner:
-                    store = runner.run(self._open())
-                    try:
-                        while going:
-                            runner.run(self._round(store))
-                            going = self._rest()
-                    finally:
-                        runner.run(store.aclose())
+                    runner.run(self._serve())
             except Exception as error:  # As when the process is out of file descriptors.
                 if not reported:
                     log.error("The background thread failed with %s, and retries", describe(error))
                 reported = True
                 time.sleep(RETRY_AFTER)
 
-    async def _open(self) -> Store:
-        return self._backend.open()
+    def _is_mine(self) -> bool:
+        with self._lock:
+            return self._thread is threading.current_thread()
+
+    async def _serve(self) -> None:
+        loop, store = asyncio.get_running_loop(), self._backend.open()
+        self._work = work = asyncio.Event()
+        tier_changed = asyncio.Event()
+        is_followed = False
+
+        def look() -> None:
+            work.set()
+            if is_followed != bool(self._tier):
+                tier_changed.set()
+
+        async def follow() -> None:
+            nonlocal is_followed
+            while self._is_mine():
+                tier_changed.clear()
+                is_followed = bool(tier := self._tier)
+                following = tier and group.create_task(store.follow(tier))
+                await tier_changed.wait()
+                if following:
+                    following.cancel()
+                    await asyncio.wait([following])
+
+        self._ring = lambda: loop.call_soon_threadsafe(look)
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(follow())
+                await self._round(store)
+                while await self._rest():
+                    await self._round(store)
+                tier_changed.set()
+        finally:
+            await store.aclose()
 
     async def _round(self, store: Store) -> None:
-        for _ in range(_TURNS_TO_NOTICE):
-            await asyncio.sleep(0)
         await self._deliver(store)
         if self.chores and not self._breakers.down:
             chores = [self.chores.popleft() for _ in range(len(self.chores))]
@@ -105,23 +147,26 @@ class Background:
         except CacheError:
             self.chores.append((chore, until))
 
-    def _rest(self) -> bool:
+    async def _rest(self) -> bool:
         """Wait for the next round, if there is to be one."""
         breakers = self._breakers
-        with self._state:
-            due_in, broken = self._due_in(), breakers.health is not Health.UP
-            # In an outage, new invalidations do not hasten the next attempt.
-            self._state.wait_for(
-                lambda: (
+        due_in, broken = self._due_in(), breakers.health is not Health.UP
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(RETRY_AFTER if broken else _LINGER, due_in)):
+                # In an outage, new invalidations do not hasten the next attempt.
+                while not (
                     (self._woken and not (broken and breakers.down))
                     or (self._retiring and due_in == math.inf)
-                ),
-                min(RETRY_AFTER if broken else _LINGER, due_in),
-            )
+                ):
+                    await self._work.wait()
+                    self._work.clear()
+        with self._lock:
             woken, self._woken = self._woken, False
-            if self._due_in() != math.inf or (not self._retiring and (woken or broken)):
+            if self._due_in() != math.inf or self._tier:
+                return True
+            if not self._retiring and (woken or broken):
                 return True
             if self._retiring:
                 breakers.reset()
-            self._thread = None
+            self._thread = self._ring = None
             return False

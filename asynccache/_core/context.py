@@ -26,16 +26,21 @@ class Reads:
         """Each with the moment from which an invalidation of it counts."""
 
     def add(self, tags: Iterable[bytes], moment: float) -> None:
+        """Every entry has the namespace's tag from its own claim, so that one is left out."""
+        self.add_with_namespace(filter(EVERYTHING.__ne__, tags), moment)
+
+    def add_with_namespace(self, tags: Iterable[bytes], moment: float) -> None:
         known = self.tags
         for tag in tags:
             if len(known) >= _MOST_READ:
                 self.overflowed = True
-            elif moment < known.get(tag, math.inf) and tag != EVERYTHING and tag != DURABLE:
+            elif moment < known.get(tag, math.inf) and tag != DURABLE:
                 known[tag] = moment
 
     def absorb(self, inner: "Reads", moment: float) -> None:
         """Take in the reads of a load that answered a nested call, made at this moment."""
-        self.add(inner.tags.copy(), moment)
+        for tag, since in inner.tags.copy().items():
+            self.add_with_namespace([tag], min(since, moment))
         self.data_from = min(self.data_from, inner.data_from)
         self.overflowed |= inner.overflowed
 

@@ -44,6 +44,15 @@ class BoundedMap(Generic[T]):
             self._small[name] = None
             self._small_size += item.size
 
+    def grow(self, name: bytes, item: T, by: int) -> bool:
+        """Count more bytes for an item. False if it is gone, or would no longer fit."""
+        if self.items.get(name) is not item or item.size + by > self._max_bytes:
+            return False
+        self.remove(name)
+        item.size += by
+        self.put(name, item)
+        return True
+
     def remove(self, name: bytes) -> None:
         if item := self.items.pop(name, None):
             self.size -= item.size

@@ -16,7 +16,7 @@ from asynccache._core.pending import Pending, Recent, names_in
 from asynccache._keys.names import EVERYTHING, is_implicit
 from asynccache._redis.breaker import Breakers, Health
 from asynccache._redis.faults import Refused
-from asynccache._store.protocols import NO_DURABLES, Backend, Delete, Message, Store
+from asynccache._store.protocols import NO_DURABLES, READ_LEASE, Backend, Delete, Store
 from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheError, CacheUnavailable, Misconfigured
 from asynccache._support.events import log
@@ -58,8 +58,8 @@ class Invalidator:
         self.pending = Pending()
         self.background = Background(backend, breakers, self._deliver, self._due_in)
         self.sites: dict[asyncio.AbstractEventLoop, Site] = {}
-        self.patience = 2 * timeout + 0.5
-        """Enough to finish an attempt, connect and make another."""
+        self.patience = 2 * (timeout + READ_LEASE) + 0.5
+        """Enough to finish an attempt, connect and make another, each with a wait for a tier."""
         self._deposed_for = backend.deposed_for
         self._recent = Recent()
         self._replays = 0
@@ -108,14 +108,6 @@ class Invalidator:
     def changed(self, site: Site, names: Collection[bytes]) -> None:
         self.drop_copies(names)
         site.table.revoke(names)
-
-    def on_message(self, message: bytes, name: bytes) -> None:
-        if message == Message.DROPPED:
-            self.drop_copies([name])
-
-    def on_subscription(self, up: bool) -> None:
-        if up:  # Not when it is lost: in an outage, the copies are what protects the origin.
-            self.drop_copies([EVERYTHING])
 
     # From any thread
 
@@ -228,8 +220,13 @@ class Invalidator:
         asked = self.pending.ticket
         if self.breakers.health is not Health.UP:
             await store.probe()
-        with self.pending.delivering:
+        delivering = self.pending.delivering
+        while not delivering.acquire(blocking=False):  # Its holder may be waiting for this loop.
+            await asyncio.sleep(0.001)
+        try:
             failures = await self._delete_pending(store)
+        finally:
+            delivering.release()
         if (wrong := _misconfigured(failures)) and not _misconfigured(self._failures):
             log.error("Queued invalidations cannot be delivered: %s", wrong)
         with self._state:

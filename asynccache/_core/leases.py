@@ -168,6 +168,8 @@ class Leases:
         kinds, left, now = {*map(type, outcomes)}, iter(outcomes), monotonic()
         if Granted in kinds:
             self._limiter.note_healthy_loads()
+            if self._invalidator.local:
+                self._invalidator.local.claimed()
         if Busy in kinds:
             self._store.listen()
         all_granted, mark = kinds == {Granted}, self._store.journal.mark()
@@ -245,6 +247,8 @@ class Leases:
                 load.refused = {
                     n: "unavailable" if why else "invalidated" for n, why in refused.items()
                 }
+                if refused and self._invalidator.local:  # Their age may be all that was wrong.
+                    self._invalidator.local.withhold_from_loaders()
             held = [name for name in load.refused if load.leases.pop(name, None)]
             self.release(load, held, storable="dependencies" not in load.refused.values())
         if load.owner.other_shapes:

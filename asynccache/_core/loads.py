@@ -284,7 +284,7 @@ class LoadTable:
             self.lost(load, entries)
 
     def on_message(self, message: bytes, name: bytes) -> None:
-        for load in self.open.get(name, ()) if message != Message.DROPPED else ():
+        for load in self.open.get(name, ()):
             self._hear(load, message)
 
     def on_subscription(self, up: bool) -> None:

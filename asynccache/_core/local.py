@@ -1,5 +1,6 @@
-"""The local tier: copies of entries in this process, with a bounded age."""
+"""The local tier: copies of entries in this process."""
 
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -7,37 +8,45 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from asynccache._core import context
+from asynccache._core.context import LoadContext
 from asynccache._core.eviction import BoundedMap
-from asynccache._keys.names import ANY_CHANGE, EVERYTHING, Tags, is_entry
+from asynccache._keys.names import ANY_CHANGE, EVERYTHING, Tags, is_entry, key_tag, sibling
 from asynccache._support import checks
+from asynccache._support.clock import monotonic
 from asynccache._values.codec import ABSENT, Serializer
 from asynccache._values.entry import Packed
+from asynccache._values.immutable import size_if_immutable
 from asynccache._values.wrappers import expanded
 
 _current = context.current.get
 
-_IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 _OVERHEAD = 500
 """About what Python's objects add to one copy, in bytes."""
 _MAX_DROPS = 50_000
+_FOR_LOADERS = 1.0
+"""A loader uses a copy up to this age, since the journal has to reach back to its read."""
+_APART = 0.05
+"""The journal's clock is known only so well. It cannot put a read after a change this near."""
+_JOURNAL_LASTS = 600.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class LocalTier:
     """Settings for a tier of copies in each process, in front of Redis.
 
-    Another process's change normally reaches it within milliseconds, and always within
-    `max_staleness`.
+    By default a copy is never stale: a write waits until every process has dropped it, and none
+    is served while Redis is down. With `max_staleness` above zero nobody waits, and copies are
+    served up to that age, also in an outage.
     """
 
     max_entries: int = 10_000
     max_bytes: int = 64 * 2**20
-    max_staleness: checks.Duration = 5
+    max_staleness: checks.Duration = 0
 
     def __post_init__(self) -> None:
         checks.count("max_entries", self.max_entries)
         checks.count("max_bytes", self.max_bytes)
-        checks.seconds("max_staleness", self.max_staleness)
+        checks.seconds("max_staleness", self.max_staleness, zero=True)
 
 
 class ReadVersion(NamedTuple):
@@ -55,7 +64,10 @@ class Copy:
     checked: int
     """No drop up to this number applies to it."""
     size: int
+    read_at: float
+    """When its read began, if loaders may use it."""
     used: bool = False
+    may_share: bool = True
     shared: Any = None
     """The decoded value, if nobody can change it."""
     shared_by: Serializer | None = None
@@ -64,8 +76,8 @@ class Copy:
 class LocalCache:
     """Shared by all loops and threads.
 
-    Drops are numbered and remembered for `max_staleness`. That keeps a read from filling the tier
-    with a value that was dropped while it was under way:
+    Drops are numbered and remembered. That keeps a read from filling the tier with a value that
+    was dropped while it was under way:
 
         reader: version, read the old value ......... put (refused: dropped since then)
         writer:                               drop
@@ -76,7 +88,11 @@ class LocalCache:
     def __init__(self, settings: LocalTier, clock: Callable[[], float], cache: object) -> None:
         self._cache = cache
         self._clock = clock
-        self._max_staleness = checks.seconds("max_staleness", settings.max_staleness)
+        self._max_age = checks.seconds("max_staleness", settings.max_staleness, zero=True)
+        self.is_leased = not self._max_age
+        self._until = math.inf
+        """The end of the read lease."""
+        self._follow: Callable[[LocalCache], None] | None = None
         self._map: BoundedMap[Copy] = BoundedMap(settings.max_entries, settings.max_bytes)
         self._items = self._map.items
         self._lock = threading.Lock()
@@ -84,82 +100,136 @@ class LocalCache:
         self._last_tag_drop = 0
         self._watches_keys = False
         """Some copy has depended on an entry, so the drop of an entry is like that of a tag."""
-        self._forgotten = 0
-        """Drops up to this number may be missing from `_dropped`."""
+        self._forgotten = self._forgotten_tag = 0
+        """Drops up to this number may be missing from `_dropped`; and the same, of tags."""
         self._dropped: OrderedDict[bytes, ReadVersion] = OrderedDict()
+        self._claimed_at = -math.inf
+        self._loaders_from = math.inf
+
+    def depend_on(self, follow: Callable[["LocalCache"], None]) -> None:
+        """Have `follow` see to it, before each read, that other processes' changes are heard."""
+        self._follow = follow
+        self.hold(None)
+
+    def hold(self, until: float | None) -> None:
+        if until is None and self.is_leased:
+            self._until = -math.inf
+            self.drop([EVERYTHING])
+        elif until is not None:
+            self._until = until
 
     def serve(self, name: bytes, tags: Tags, serializer: Serializer, adopt: bool = False) -> Any:
         """The value of a copy that may be used, or `ABSENT`. This is all of a local hit."""
+        # The lease comes first: another thread drops copies, and then extends it.
+        if self._until <= (now := self._clock()):
+            return ABSENT
         copy = self._items.get(name)
-        if copy is None or copy.expires <= self._clock():
+        if copy is None or copy.expires <= now:
             return ABSENT
         if copy.tags is not tags and not copy.tags.covers(tags):
             return ABSENT
-        # A loader skips local copies: what it reads from one would be stored for a whole ttl.
-        if (within := _current()) and (within.in_loader() or within.bypasses(self._cache)):
+        if copy.checked < self._last_tag_drop and not self._is_current(copy):
             return ABSENT
-        if copy.checked < self._last_tag_drop:
-            with self._lock:
-                if self._dropped_since(copy.checked, copy.tags.watched):
-                    return ABSENT
-                copy.checked = self._drops
+        if (within := _current()) and not self._serves_within(within, name, copy):
+            return ABSENT
         copy.used = True
         if copy.shared_by is serializer:
             return copy.shared
         encoding, fingerprint, payload = copy.value
         value = serializer.read(encoding, fingerprint, payload, adopt)
-        if type(value) in _IMMUTABLE and not (adopt or copy.shared_by):
-            copy.shared = value
-            copy.shared_by = serializer
+        if copy.may_share and value is not ABSENT and fingerprint == serializer.fingerprint:
+            self._share(name, copy, value, serializer)
         return value
 
-    def version(self) -> ReadVersion:
-        return ReadVersion(self._clock(), self._drops)
+    def version(self) -> ReadVersion | None:
+        """None if what is read now is to leave no copy."""
+        if self._follow:
+            self._follow(self)
+        version = ReadVersion(self._clock(), self._drops)
+        return version if version.time < self._until else None
 
     def put(
         self, name: bytes, value: Packed, tags: Tags, version: ReadVersion, fresh_until: float
     ) -> None:
-        value, expires = expanded(value), min(version.time + self._max_staleness, fresh_until)
+        value, read_at, dropped = expanded(value), version.time, self._dropped
+        expires = min(read_at + self._max_age, fresh_until) if self._max_age else fresh_until
         size = len(value.payload) + len(name) + 2 * len(tags.label) + _OVERHEAD
         with self._lock:
-            if version.drops >= self._forgotten and not self._dropped_since(
-                version.drops, (name, *tags.watched)
-            ):
-                self._watches_keys |= tags.watched is not tags.names
-                self._map.put(name, Copy(value, tags, expires, self._drops, size))
+            if version.drops < self._forgotten:
+                return
+            for drop in filter(None, map(dropped.get, (name, *tags.watched))):
+                if drop.drops > version.drops:
+                    return
+                if drop.time > version.time - _APART:
+                    read_at = -math.inf
+            self._watches_keys |= tags.watched is not tags.names
+            self._map.put(name, Copy(value, tags, expires, self._drops, size, read_at))
 
     def drop(self, names: Iterable[bytes]) -> None:
-        """Drop entries and tags by name."""
         with self._lock:
             self._drops += 1
-            version = self.version()
-            self._dropped[ANY_CHANGE] = version
-            self._dropped.move_to_end(ANY_CHANGE)
+            version, dropped = ReadVersion(self._clock(), self._drops), self._dropped
             if self._watches_keys:
                 self._last_tag_drop = version.drops
-            for name in names:
-                self._dropped[name] = version
-                self._dropped.move_to_end(name)
+            for name in (ANY_CHANGE, *names):
+                name = sibling(b"v", name) if name.startswith(b"d:") else name
+                dropped[name] = version
+                dropped.move_to_end(name)
                 if is_entry(name):
                     self._map.remove(name)
-                else:
+                elif name != ANY_CHANGE:
                     self._last_tag_drop = version.drops
                     if name == EVERYTHING:
                         self._map.clear()
-            self._forget(version.time - self._max_staleness)
-
-    def _dropped_since(self, number: int, names: Iterable[bytes]) -> bool:
-        dropped = self._dropped
-        return any(name in dropped and dropped[name].drops > number for name in names)
-
-    def _forget(self, before: float) -> None:
-        """Copies older than `before` have expired, so drops that old no longer matter."""
-        while self._dropped:
-            name, version = next(iter(self._dropped.items()))
-            if version.time >= before:
-                if len(self._dropped) <= _MAX_DROPS:
-                    return
+                        self._claimed_at = -math.inf  # The journal may be gone too.
+            while len(dropped) > _MAX_DROPS:
+                name, (_, self._forgotten) = dropped.popitem(last=False)
                 if self._watches_keys or not is_entry(name):  # It may apply to any copy.
-                    self._map.clear()
-            del self._dropped[name]
-            self._forgotten = version.drops
+                    self._forgotten_tag = self._forgotten
+
+    def claimed(self) -> None:
+        """A claim has just opened the journal, which knows nothing of earlier times."""
+        now = self._clock()
+        if now > self._claimed_at + _JOURNAL_LASTS:
+            self.withhold_from_loaders()
+        self._claimed_at = now
+
+    def withhold_from_loaders(self) -> None:
+        """Loaders are to read again what has a copy now."""
+        self._loaders_from = self._clock() + _APART
+
+    def _is_current(self, copy: Copy) -> bool:
+        with self._lock:
+            checked, drops = copy.checked, filter(None, map(self._dropped.get, copy.tags.watched))
+            if checked < self._forgotten_tag or any(drop.drops > checked for drop in drops):
+                return False
+            copy.checked = self._drops
+            return True
+
+    def _serves_within(self, within: LoadContext, name: bytes, copy: Copy) -> bool:
+        """A change reaches Redis before it reaches this tier, and a loader's result would outlast
+        that moment. So the loader depends on a copy from when it was read:
+
+            writer:  deletes and logs ........................ announces
+            loader:                   uses the copy, asks the journal (changed since the read)
+        """
+        if within.bypasses(self._cache, name):
+            return False
+        if not within.in_loader():
+            return True
+        loader, now = context.tracked(), monotonic()
+        age = self._clock() - copy.read_at
+        if not (self.is_leased and loader and loader.cache is self._cache):
+            return False
+        if age > _FOR_LOADERS or copy.read_at < self._loaders_from:
+            return False
+        loader.reads.add_with_namespace((key_tag(name), *copy.tags.names), now - age)
+        return True
+
+    def _share(self, name: bytes, copy: Copy, value: Any, serializer: Serializer) -> None:
+        copy.may_share = False
+        if (size := size_if_immutable(value)) is not None:
+            with self._lock:
+                if copy.shared_by is None and self._map.grow(name, copy, size):
+                    copy.shared = value
+                    copy.shared_by = serializer

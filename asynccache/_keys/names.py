@@ -1,9 +1,9 @@
 """The names under which things are stored, relative to the namespace.
 
 A name is a kind, then the user's text in braces: `v:{product:7}`. The kinds are `v` for an entry
-and `l` for its lease, `t`, `f`, `d` and `w` for tags, `c` for the journal of changes, `k` for a
-lock and `q` for its queue, `r` for a rate limiter's bucket, and `b`, `n` and `j` for a filter, its
-next version and its journal.
+and `l` for its lease, `t`, `f`, `d` and `w` for tags, `c` for the journal of changes, `h` for the
+holders of local copies, `k` for a lock and `q` for its queue, `r` for a rate limiter's bucket, and
+`b`, `n` and `j` for a filter, its next version and its journal.
 """
 
 import re
@@ -92,6 +92,7 @@ DURABLE = b"f:{durable}"
 
 
 JOURNAL = b"c:{changes}"
+TIERS = b"h:{tiers}"
 
 ANY_CHANGE = b"w:"
 """Within a process, it stands for every wide tag."""

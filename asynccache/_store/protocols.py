@@ -5,7 +5,7 @@ outcome for each, which is a `CacheError` where that row's server failed. The ot
 Rows are plain tuples, since a batch makes one for each key.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from asynccache._keys.names import Tags, Values
@@ -23,6 +23,11 @@ class Message:
     UNSTORABLE = b"u"
     DROPPED = b"d"
     """For local tiers: the entry or tag was deleted or overwritten."""
+    ANNOUNCED = b"a"
+    """For tiers that hold a read lease: a writer waits until they have dropped these."""
+    ACKNOWLEDGED = b"k"
+    ECHO = b"e"
+    """A read lease was renewed."""
     OFFERED = b"o"
     """A lock is kept for one waiter, whose token follows the name."""
 
@@ -32,6 +37,23 @@ class Listener(Protocol):
 
     def on_subscription(self, up: bool) -> None:
         """Messages before this moment may have been lost."""
+
+
+READ_LEASE = 1.0
+"""How long a tier may serve copies after asking, and so how long a writer waits for one at most."""
+
+
+class Tier(Protocol):
+    """A process's local copies."""
+
+    is_leased: bool
+    """It serves only under a read lease, and writers wait for it."""
+
+    def drop(self, names: Iterable[bytes]) -> None:
+        """Drop entries and tags by name."""
+
+    def hold(self, until: float | None) -> None:
+        """Extend the lease to this time on `monotonic`. None ends it, and empties the tier."""
 
 
 Ttl: TypeAlias = tuple[float, float]
@@ -49,6 +71,8 @@ NO_DURABLES = b""
 
 
 class EntryStore(Protocol):
+    """A change succeeds only once no other process's leased tier can serve what it replaced."""
+
     @property
     def read(self) -> Callable[[bytes, Values], Awaitable[Reply]]:
         """Reads an entry and the keys of a dict, which are its tags, after this call."""
@@ -186,6 +210,9 @@ class Store(Protocol):
     def listen(self) -> None:
         """Pass messages to the listeners from now on. It does not wait."""
 
+    async def follow(self, tier: Tier) -> None:
+        """Tell a tier of other processes' changes, until cancelled."""
+
     async def probe(self) -> None:
         """Try a write on each shard that has failed, and tell its breaker."""
 
@@ -204,5 +231,5 @@ class Backend(Protocol):
     deposed_for: float
     """How long a primary may go on confirming writes after it has been replaced."""
 
-    def open(self, *, drops: bool = False) -> Store:
-        """A store for the running loop. With `drops`, it also hears messages for local tiers."""
+    def open(self) -> Store:
+        """A store for the running loop."""

@@ -235,12 +235,7 @@ async def test_it_reaches_local_tiers(make_cache, url, counter):
         await subscribed(each)
         assert await copied(each, lambda each=each: each.get("k")) == 1
     await (cache.incr("k", ttl=60) if counter else cache.compare_and_set("k", 1, 2, ttl=60))
-    assert await cache.get("k") == 2
-
-    async def followed():
-        return await other.get("k") == 2
-
-    await until(followed, timeout=3)  # Sooner than max_staleness.
+    assert await cache.get("k") == await other.get("k") == 2
 
 
 @pytest.mark.parametrize("queued", [{"keys": ["k"]}, {"tags": ["t"]}], ids=["key", "tag"])

@@ -8,7 +8,7 @@ from decimal import Decimal
 
 import pytest
 
-from asynccache import LoadTimeout, Unserializable, keep_private
+from asynccache import LoadTimeout, LocalTier, Unserializable, keep_private
 from tests.batches.helpers import Rows, cached_rows
 from tests.helpers import cached_row, copied, running, settled, subscribed, total, until
 
@@ -190,7 +190,7 @@ async def test_stale_if_error_must_cover_every_id(cache, origin):
 
 
 async def test_the_local_tier_answers_for_the_ids_that_it_has(make_cache, origin):
-    cache = make_cache(local=True)
+    cache = make_cache(local=LocalTier(max_staleness=60))
     rows = cached_rows(cache, origin)
     await subscribed(cache)
     for id in (1, -1):

@@ -19,6 +19,7 @@ from tests.helpers import (
 
 @pytest.fixture
 async def cache(make_cache):
+    """What these tests show does not depend on a lease, which a busy machine could let lapse."""
     cache = make_cache(local=LocalTier(max_staleness=60))
     await subscribed(cache)
     return cache
@@ -109,7 +110,7 @@ async def test_a_copys_age_counts_from_when_its_load_began(make_cache, cached_ro
     assert (total(cache, "local_hits"), total(cache, "hits")) == (0, 1)
 
 
-async def test_a_loader_skips_the_local_tier(cache, cached_row):
+async def test_a_loader_skips_copies_that_may_be_stale(cache, cached_row):
     row = cached_row(cache, Origin())
     await row()
 
@@ -129,7 +130,7 @@ async def test_a_copy_without_the_callers_tag_is_not_used(cache):
 
 @pytest.mark.parametrize("bound", [{"max_entries": 10}, {"max_bytes": 100_000}], ids=str)
 async def test_the_tier_is_bounded(make_cache, bound):
-    cache, origin = make_cache(local=LocalTier(**bound)), Origin()
+    cache, origin = make_cache(local=LocalTier(**bound, max_staleness=60)), Origin()
     await subscribed(cache)
     origin.version, keys = "x" * 10_000, [f"k{n}" for n in range(40)]
     for key in keys:

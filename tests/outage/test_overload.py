@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from asynccache import Overloaded
+from asynccache import LocalTier, Overloaded
 from tests.helpers import Origin, cached_row, joined, outcomes, running, soon, state, total, until
 
 
@@ -113,8 +113,8 @@ async def test_the_cap_comes_on_after_a_restart_that_no_call_ran_into(own_server
     assert seen == (2, 8)
 
 
-async def test_a_local_tier_answers_in_an_outage(make_cache):
-    cache, origin = make_cache(local=True), Origin()
+async def test_a_tier_with_max_staleness_answers_in_an_outage(make_cache):
+    cache, origin = make_cache(local=LocalTier(max_staleness=60)), Origin()
     row = cached_row(cache, origin)
     assert [await row() for _ in range(50)] == [1] * 50
     assert origin.loads == 1

@@ -121,8 +121,11 @@ async def test_counters_and_marks_are_exact_across_both(old, cache):
     assert (await cache.add("b", 1, ttl=60), old("cache.add('b', 1, ttl=60)")) == (True, "False")
 
 
-async def test_the_old_worker_reads_and_invalidates_durable_values_and_copies(old, make_cache):
-    cache = make_cache(local=LocalTier(max_staleness=60))
+@pytest.mark.parametrize("staleness", [0, 60])
+async def test_the_old_worker_reads_and_invalidates_durable_values_and_copies(
+    old, make_cache, staleness
+):
+    cache = make_cache(local=LocalTier(max_staleness=staleness))
     await subscribed(cache)
 
     async def gone():

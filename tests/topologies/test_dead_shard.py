@@ -149,3 +149,14 @@ async def test_replicas_are_found_when_every_known_primary_is_gone(rig, make_cac
         await to_thread(rig.promote, replica)
     assert await table.loads_for(row, range(30)) == 30
     await table.warm(row, range(30))
+
+
+async def test_a_tier_serves_nothing_stale_and_invalidations_go_on(rig, make_cache):
+    reader, writer, table = make_cache(local=True), make_cache(), Table()
+    victim = rig.primaries()[0]
+    _, (id, *_) = split(rig, victim)
+    assert await copied(reader, lambda: table.cached(reader)(id)) == 0
+    rig.kill(victim)
+    table.versions[id] += 1
+    assert await writer.invalidate(f"row:{id}")
+    assert await table.cached(reader)(id) == 1

@@ -7,7 +7,7 @@ from asynccache._redis.breaker import SOLE, Breakers
 from asynccache._store.memory.entries import MemoryEntries, MemoryLeases
 from asynccache._store.memory.journal import MemoryJournal
 from asynccache._store.memory.table import Table
-from asynccache._store.protocols import Listener
+from asynccache._store.protocols import Listener, Tier
 from asynccache._support.events import Check
 
 
@@ -19,7 +19,7 @@ class MemoryBackend:
         self.journal = MemoryJournal(self.table)
         self.breaker = breakers.shards[SOLE]
 
-    def open(self, *, drops: bool = False) -> "MemoryStore":
+    def open(self) -> "MemoryStore":
         return MemoryStore(self)
 
 
@@ -39,6 +39,9 @@ class MemoryStore:
             self.table.listeners |= dict.fromkeys(self.listeners, asyncio.get_running_loop())
             for listener in self.listeners:
                 listener.on_subscription(True)
+
+    async def follow(self, tier: Tier) -> None:
+        """No other process can change anything."""
 
     async def probe(self) -> None:
         self._breaker.probed(self.table.outage)

@@ -10,13 +10,17 @@ from asynccache._redis.partitions import Directory
 from asynccache._redis.router import Router, SingleRouter
 from asynccache._redis.sentinel import SentinelRouter, Sentinels
 from asynccache._redis.subscription import Subscription
-from asynccache._store.protocols import Listener
+from asynccache._store.protocols import Listener, Message, Tier
+from asynccache._store.redis.announcer import Announcer
 from asynccache._store.redis.entries import RedisEntries
 from asynccache._store.redis.examination import examine
+from asynccache._store.redis.follower import Holder, follow_messages
+from asynccache._store.redis.jobs import Jobs
 from asynccache._store.redis.journal import Openings, RedisJournal
 from asynccache._store.redis.leases import RedisLeases
 from asynccache._store.redis.partitioned import PartitionedEntries
-from asynccache._store.redis.scripts import Channels, script
+from asynccache._store.redis.registry import KnownTiers, Registry
+from asynccache._store.redis.scripts import Channels, Topics, script
 from asynccache._support.events import Check
 
 _PROBE = script(__name__, "probe")
@@ -35,6 +39,8 @@ class RedisBackend:
         # Channels ignore the database number, so their names carry it.
         stem = b"%b{%d}:" % (self.prefix, target.db)
         self.channels = Channels(stem + b"wake", stem + b"drop")
+        self.topics = Topics(stem)
+        self.tiers = KnownTiers()
         # A primary that is cut off from its cluster stops by itself, after 15 s by default.
         self.deposed_for = 30.0 if target.kind == "cluster" else math.inf
         self.openings = Openings()
@@ -45,48 +51,61 @@ class RedisBackend:
         self._sentinels = Sentinels(target, timeout)
         self._directory = Directory(target, timeout, breakers)
 
-    def open(self, *, drops: bool = False) -> "RedisStore":
+    def open(self) -> "RedisStore":
         common = self.prefix, self._timeout, self._breakers
+        router: Router
         if self._target.kind == "cluster":
-            cluster = ClusterRouter(self._directory, *common)
-            partitioned = PartitionedEntries(cluster, self.channels, self._trust_replicas)
-            return RedisStore(self, cluster, partitioned, drops)
-        if self._target.kind == "sentinel":
-            router: Router = SentinelRouter(self._sentinels, *common)
+            router = ClusterRouter(self._directory, *common)
+        elif self._target.kind == "sentinel":
+            router = SentinelRouter(self._sentinels, *common)
         else:
             router = SingleRouter(self._target.endpoint, *common)
-        entries = RedisEntries(router, self.channels, self._trust_replicas)
-        return RedisStore(self, router, entries, drops)
+        return RedisStore(self, router, self._trust_replicas)
 
 
 class RedisStore:
-    def __init__(
-        self, backend: RedisBackend, router: Router, entries: RedisEntries, drops: bool
-    ) -> None:
+    def __init__(self, backend: RedisBackend, router: Router, trust_replicas: bool) -> None:
         self.channels = channels = backend.channels
         self.router = router
         self.prefix = backend.prefix
-        self._drops = drops
+        self._topics = backend.topics
         self._subscription: Subscription | None = None
         self._closed = False
         self.listeners: list[Listener] = []
-        self.entries = entries
-        self.journal = RedisJournal(router, entries.jobs, backend.openings)
-        self.leases = RedisLeases(entries.jobs, self.journal, channels)
+        jobs = Jobs(router, trust_replicas)
+        self._registry = Registry(router, jobs, backend.tiers)
+        self._announcer = announcer = Announcer(self._registry, self._topics, self.listen)
+        self.entries = (
+            PartitionedEntries(router, jobs, announcer, channels, trust_replicas)
+            if isinstance(router, ClusterRouter)
+            else RedisEntries(router, jobs, announcer, channels)
+        )
+        self.journal = RedisJournal(router, jobs, backend.openings)
+        self.leases = RedisLeases(jobs, self.journal, channels)
 
     def listen(self) -> None:
         if self._subscription:
             self._subscription.keep_alive()
         elif not self._closed:
-            channels = self.channels if self._drops else [self.channels.wake]
+            channels = self.channels.wake, self._announcer.channel
             self._subscription = self.router.subscribe(channels, self._on_message, self._on_change)
 
+    async def follow(self, tier: Tier) -> None:
+        if tier.is_leased:
+            await Holder(tier, self.router, self._registry, self.channels, self._topics).run()
+        else:
+            await follow_messages(tier, self.router, self.channels)
+
     def _on_message(self, text: bytes) -> None:
-        message, name = text[:1], text[1 + self.router.name_offset :]
+        if (message := text[:1]) == Message.ACKNOWLEDGED:
+            self._announcer.on_acknowledgement(text[1:])
+            return
         for listener in self.listeners:
-            listener.on_message(message, name)
+            listener.on_message(message, text[1 + self.router.name_offset :])
 
     def _on_change(self, up: bool) -> None:
+        if up:
+            self._announcer.on_subscribed()
         for listener in self.listeners:
             listener.on_subscription(up)
 
@@ -103,6 +122,7 @@ class RedisStore:
 
     async def aclose(self) -> None:
         self._closed = True
+        await self._announcer.aclose()
         if self._subscription:
             await self._subscription.aclose()
         await self.router.aclose()

@@ -19,6 +19,7 @@ from asynccache._keys.names import (
 from asynccache._redis.batch import Reply
 from asynccache._redis.router import Router
 from asynccache._store.protocols import NO_DURABLES, Delete, Put
+from asynccache._store.redis.announcer import Announcer
 from asynccache._store.redis.jobs import Columns, Job, Jobs
 from asynccache._store.redis.scripts import Channels, journaled, ttl_columns
 from asynccache._support.errors import CacheError, CacheUnavailable
@@ -32,11 +33,13 @@ _LATE = "A write reached Redis after its deadline"
 
 
 class RedisEntries:
-    def __init__(self, router: Router, channels: Channels, trust_replicas: bool) -> None:
-        self.jobs = Jobs(router, trust_replicas)
+    def __init__(
+        self, router: Router, jobs: Jobs, announcer: Announcer, channels: Channels
+    ) -> None:
         self.read = router.read
+        self._jobs = jobs
+        self._announcer = announcer
         self._channels = channels
-        self._trust_replicas = trust_replicas
 
     async def read_many(
         self, names: Sequence[bytes], tags: Sequence[Tags]
@@ -52,7 +55,7 @@ class RedisEntries:
     async def stamp(
         self, names: Sequence[bytes], tags: Sequence[Tags], keep: float
     ) -> list[bytes | CacheError]:
-        return (await self.jobs.stamp(names, tags, repeat(keep)))[0]
+        return (await self._jobs.stamp(names, tags, repeat(keep)))[0]
 
     async def put(self, rows: Sequence[Put]) -> list[bool | CacheError]:
         names, bodies, ttls, heads = zip(*rows, strict=True)
@@ -62,7 +65,7 @@ class RedisEntries:
         keys, sizes = [names, lease_names(names), tags], [*map(len, bodies)]
         outcomes = await self._change(Job(_PUT, keys, self._channels, args, sizes, changes=tags))
         known: dict[object, bool | CacheError] = {1: True, 0: False, -1: CacheUnavailable(_LATE)}
-        return [known.get(outcome, outcome) for outcome in outcomes]
+        return await self._announcer.reach(names, [known.get(it, it) for it in outcomes])
 
     async def increment(self, name: bytes, by: int, found: bytes, wanted: bytes) -> int | None:
         args = (*self._channels, by, found, wanted, crc32(wanted))
@@ -72,9 +75,15 @@ class RedisEntries:
             raise reply
         if reply[0] < 0:
             raise CacheUnavailable(_LATE)
-        return int(reply[1]) if reply[0] else None
+        (total,) = await self._announcer.reach([name], [reply[1] if reply[0] else None])
+        if isinstance(total, CacheError):
+            raise total
+        return None if total is None else int(total)
 
     async def delete(self, rows: Sequence[Delete]) -> list[bytes | CacheError]:
+        return await self._announcer.reach([name for name, _ in rows], await self._delete(rows))
+
+    async def _delete(self, rows: Sequence[Delete]) -> list[bytes | CacheError]:
         return await self._change(self._deletion(rows))
 
     def _deletion(self, rows: Sequence[Delete]) -> Job:
@@ -90,11 +99,11 @@ class RedisEntries:
 
         A loader that asked the journal between the two holds versions, so those go once more.
         """
-        (outcomes,) = await self.jobs.run(job)
-        if not (self.jobs.sharded and job.changes):
+        outcomes = await self._announcer.run(job)
+        if not (self._jobs.sharded and job.changes):
             return outcomes
         tags = list({*job.changes, *map(family_tag, job.changes)})
-        (logged,) = await self.jobs.run(Job(_LOG, [[JOURNAL] * len(tags)], (), [tags], changes=()))
-        (deleted,) = await self.jobs.run(self._deletion([(tag, NO_DURABLES) for tag in tags]))
+        (logged,) = await self._jobs.run(Job(_LOG, [[JOURNAL] * len(tags)], (), [tags], changes=()))
+        (deleted,) = await self._jobs.run(self._deletion([(tag, NO_DURABLES) for tag in tags]))
         error = next((it for it in (*logged, *deleted) if isinstance(it, CacheError)), None)
         return [error] * len(outcomes) if error else outcomes

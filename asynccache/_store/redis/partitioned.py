@@ -13,8 +13,9 @@ from asynccache._redis.batch import Call, Reply
 from asynccache._redis.cluster import ClusterRouter
 from asynccache._redis.partitions import PARTITIONS, partition_of
 from asynccache._store.protocols import NO_DURABLES, Delete
+from asynccache._store.redis.announcer import Announcer
 from asynccache._store.redis.entries import RedisEntries
-from asynccache._store.redis.jobs import Job
+from asynccache._store.redis.jobs import Job, Jobs
 from asynccache._store.redis.scripts import Channels, journaled, millis, script
 from asynccache._store.versions import distrusted, is_trusted
 from asynccache._support.clock import monotonic
@@ -28,8 +29,16 @@ _CLOSED_FOR = 5.0
 
 
 class PartitionedEntries(RedisEntries):
-    def __init__(self, router: ClusterRouter, channels: Channels, trust_replicas: bool) -> None:
-        super().__init__(router, channels, trust_replicas)
+    def __init__(
+        self,
+        router: ClusterRouter,
+        jobs: Jobs,
+        announcer: Announcer,
+        channels: Channels,
+        trust_replicas: bool,
+    ) -> None:
+        super().__init__(router, jobs, announcer, channels)
+        self._trust_replicas = trust_replicas
         self._cluster = router
         self.read = self._read
 
@@ -88,10 +97,12 @@ class PartitionedEntries(RedisEntries):
             versions[tag] = version
         return versions
 
-    async def delete(self, rows: Sequence[Delete]) -> list[bytes | CacheError]:
+    async def _delete(self, rows: Sequence[Delete]) -> list[bytes | CacheError]:
         outcomes = {name: await self._sweep(name, how) for name, how in rows if is_implicit(name)}
         if others := [row for row in rows if row[0] not in outcomes]:
-            outcomes |= zip((name for name, _ in others), await super().delete(others), strict=True)
+            outcomes |= zip(
+                (name for name, _ in others), await super()._delete(others), strict=True
+            )
         return [outcomes[name] for name, _ in rows]
 
     async def _sweep(self, tag: bytes, durables: bytes | None) -> bytes | CacheError:
@@ -113,7 +124,7 @@ class PartitionedEntries(RedisEntries):
             async def in_some(homes: Sequence[int]) -> list[object]:
                 tags = [tag] * len(homes)
                 return (
-                    await self.jobs.run(Job(_SWEEP, [tags], args, [], (), homes, changes=tags))
+                    await self._jobs.run(Job(_SWEEP, [tags], args, [], (), homes, changes=tags))
                 )[0]
 
             return await in_groups(in_some, range(PARTITIONS))

@@ -15,6 +15,17 @@ class Channels(NamedTuple):
     drop: bytes
 
 
+class Topics:
+    """The channels on which writers and the holders of read leases talk."""
+
+    def __init__(self, stem: bytes) -> None:
+        self.holders = stem + b"tiers"
+        self._stem = stem
+
+    def private(self, recipient: bytes) -> bytes:
+        return self._stem + b"to:" + recipient
+
+
 def script(
     module: str,
     *names: str,

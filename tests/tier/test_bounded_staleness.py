@@ -1,4 +1,4 @@
-"""Local tiers in front of a real Redis. Each cache stands for a process."""
+"""Tiers with `max_staleness`, in front of a real Redis."""
 
 import asyncio
 
@@ -19,9 +19,9 @@ from tests.helpers import (
     without_suspending,
 )
 from tests.support.proxy import Proxy
+from tests.tier.helpers import CHANGES, holding_a_copy
 
 LONG = LocalTier(max_staleness=60)
-CHANGES = WAYS | {"refresh": lambda cache, row: row.refresh()}
 
 
 @pytest.fixture
@@ -36,14 +36,6 @@ def mute(own_server):
     """The URL of a server that passes on no message, so that none can drop a copy."""
     own_server.client().execute_command("ACL", "SETUSER", "default", "-publish")
     return own_server.url
-
-
-async def holding_a_copy(cache, origin):
-    row = cached_row(cache, origin)
-    await subscribed(cache)
-    assert await copied(cache, row) == 1
-    origin.version = 2
-    return row
 
 
 async def follows(row):
@@ -199,7 +191,7 @@ async def test_a_tag_is_not_forgotten_under_a_flood_of_invalidations(make_cache)
     assert await row() == 2
 
 
-@pytest.mark.parametrize("option", ["max_entries", "max_bytes", "max_staleness"])
-def test_a_bound_must_be_positive(option):
-    with pytest.raises(ValueError, match=option):
-        LocalTier(**{option: 0})
+@pytest.mark.parametrize("bound", [{"max_entries": 0}, {"max_bytes": 0}, {"max_staleness": -1}])
+def test_a_bound_that_allows_nothing_is_refused(bound):
+    with pytest.raises(ValueError, match=next(iter(bound))):
+        LocalTier(**bound)

@@ -1,0 +1,11 @@
+-- Lists the holders, and announces a change if there are others than the caller's own.
+-- ARGV: as in tiers.lua; the holders' channel, and the text, or "" only to ask
+-- Publishes "a", the identity, the count with this one, and the text. A holder that does not get
+-- the message finds the count ahead when it renews.
+-- Returns as tiers.lua says.
+local reply = answer((identity or known ~= '') and open() or {})
+if reply[1][2] and ARGV[6] ~= '' then
+  redis.call('ZADD', registry, -(count + 1), identity)
+  redis.pcall('PUBLISH', ARGV[5], string.format('a%s %d ', identity, count + 1) .. ARGV[6])
+end
+return reply
