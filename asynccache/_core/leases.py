@@ -44,8 +44,8 @@ queue behind its claims until their leases ran out."""
 _LEASE_PER_ENTRY = 50e-6
 """A huge batch gets longer leases, so that renewing them stays a small part of its work."""
 _LEASE_TO_ENCODE = 30.0
-_WAIT_FOR_JOURNALS = 0.25
-"""A silent shard must not hold up the loads of the others."""
+_WAIT_FOR_JOURNALS = 0.5
+"""With no answer from any shard. A silent one must not hold up the loads of the others."""
 _FIRST_BACKOFF = 1.0
 _LONGEST_BACKOFF = 30.0
 
@@ -79,6 +79,7 @@ class Leases:
         self._on_queued = on_queued
         self._abandoned = False
         self._opening: asyncio.Task[None] | None = None
+        self._opened = 0
         self._window = asyncio.Semaphore(_CLAIMS_AT_ONCE)
         self._ticker = Ticker(tasks.loop, _TICK, self._tick)
         self._claims = Batcher(tasks, self._claim, self._claim_cancelled)
@@ -159,8 +160,9 @@ class Leases:
         length = self._lease_of(loads)
         outcomes: list[Any] = []
         if self._store.journal.must_open(next(iter(loads[0].entries))):
-            self._opening = self._tasks.spawn(self._store.journal.open_all())
-        if self._opening and not self._opening.done():
+            self._opening = self._tasks.spawn(self._store.journal.open_all(self._opened_some))
+        opened = -1
+        while self._opening and not self._opening.done() and opened != (opened := self._opened):
             await asyncio.wait([self._opening], timeout=_WAIT_FOR_JOURNALS)
         async for rows in in_turns(self._claims_of(loads)):
             outcomes += await in_groups(partial(self._claim_some, length), rows)
@@ -181,6 +183,9 @@ class Leases:
             else:
                 self.release(load, [name for name, it in by_name.items() if _is_in_doubt(it)])
                 self.table.claimed(load, by_name, now)
+
+    def _opened_some(self) -> None:
+        self._opened += 1
 
     def _claims_of(self, loads: list[Load]) -> Iterator[Claim]:
         for load in loads:

@@ -230,7 +230,7 @@ class LoadTable:
         result = Loaded(load.policy.serializer, values, {})
         if any(waiter.is_nested for waiter in load.waiters):
             result.reads = Reads()
-            result.reads.add(tags_in(found), 0.0)
+            result.reads.add(tags_in(found), self.clock())
         for waiter, names in load.waiters.items():
             if unusable:
                 waiter.reject({name: unusable[name] for name in names if name in unusable})

@@ -183,8 +183,8 @@ class Journal(Protocol):
     def must_open(self, name: bytes) -> bool:
         """Whether this caller is to `open_all` before it claims. A claim opens only its own."""
 
-    async def open_all(self) -> None:
-        """A journal knows only of changes since it was opened."""
+    async def open_all(self, progressed: Callable[[], object]) -> None:
+        """A journal knows only of changes since it was opened. It calls back as servers answer."""
 
     def mark(self) -> Any:
         """What is known of the servers' clocks, which is most exact just after a claim."""

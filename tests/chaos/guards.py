@@ -108,8 +108,18 @@ GUARDS = {
     ),
     # Promise 7
     "max-staleness": Guard(
-        "_core/local.py", "version.time + self._max_staleness", "version.time + 60",
+        "_core/local.py", "read_at + self._max_age", "read_at + 60",
         "stale", ("cut-off",), 2,
+    ),
+    "read-lease": Guard(
+        "_store/redis/follower.py", "sent_at + READ_LEASE * DRIFT", "sent_at + 60",
+        "stale", ("freeze-client", "cut-off"), 8,
+    ),
+    "wait-for-holders": Guard(
+        "_store/redis/announcer.py", "while it.ends:", "while False:", "stale"
+    ),
+    "copy-in-loader": Guard(
+        "_core/local.py", "now - age)", "now)", "stale", ("delay-replies", "cut-off"), 8
     ),
     "own-change": Guard(
         "_core/invalidator.py", "self.drop_copies([name for name, _ in rows])", "pass",

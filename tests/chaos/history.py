@@ -35,9 +35,11 @@ class Kind(IntEnum):
 class Outcome(IntEnum):
     OK = auto()
     LOCAL = auto()
-    """A read that the local tier answered."""
+    """A read that a tier with `max_staleness` answered."""
     MAYBE_LOCAL = auto()
-    """Part of a batch, in a process that has a local tier."""
+    """Part of a batch, in a process that has such a tier."""
+    LEASED = auto()
+    """A read that a never-stale tier answered. It is judged as one from Redis is."""
     QUEUED = auto()
     FAILED = auto()
     CANCELLED = auto()

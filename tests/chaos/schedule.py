@@ -33,7 +33,7 @@ class Schedule:
         return [
             self._servers,
             lambda: self._clients(0, 1),
-            lambda: self._clients(2, 3),
+            lambda: self._clients(2, 3, 4),
             self._nuisances,
         ]
 

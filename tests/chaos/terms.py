@@ -23,9 +23,13 @@ class Seat(NamedTuple):
 
     tier: bool
     proxied: bool
+    staleness: float = 0
 
 
-SEATS = (Seat(False, False), Seat(True, True), Seat(False, True), Seat(True, False))
+SEATS = (
+    *(Seat(False, False), Seat(True, True), Seat(False, True), Seat(True, False)),
+    Seat(True, True, MAX_STALENESS),
+)
 
 
 class Family(NamedTuple):

@@ -105,6 +105,10 @@ def test_only_another_process_may_serve_a_copy_and_only_for_max_staleness():
     assert broken(*copy(0.01, B)) == ["stale"]
 
 
+def test_a_never_stale_tier_has_no_such_excuse():
+    assert broken(load(10), change(20), read(20.101, 10, A, outcome=Outcome.LEASED)) == ["stale"]
+
+
 def test_no_fault_excuses_an_old_value():
     faults = [Fault("restart", 15, 35, ~Harm.NONE), Fault("freeze-client", 15, 35, Harm.OUTAGE, A)]
     assert broken(load(10), change(20), read(21, 10), faults=faults, reigns=FAILOVER) == ["stale"]

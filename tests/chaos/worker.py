@@ -39,7 +39,7 @@ class Worker(logging.Handler):
         self._cache = Cache(
             plan["url"],
             namespace=terms.NAMESPACE,
-            local=terms.SEATS[seat].tier and LocalTier(max_staleness=terms.MAX_STALENESS),
+            local=terms.SEATS[seat].tier and LocalTier(max_staleness=terms.SEATS[seat].staleness),
             load_lease=terms.LEASE,
             load_timeout=terms.LOAD_TIMEOUT,
             redis_timeout=terms.REDIS_TIMEOUT,

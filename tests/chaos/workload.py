@@ -229,7 +229,8 @@ class Workload:
         row, version, born, relay = value
         if row != row_of(key):
             complain("error", f"key {key} gave the value of row {row}")
-        outcome = outcome if SEATS[self._seat].tier else Outcome.OK
+        if not (seat := SEATS[self._seat]).staleness:
+            outcome = Outcome.LEASED if seat.tier and outcome == Outcome.LOCAL else Outcome.OK
         self._journal.add(Kind.READ, key, start, monotonic(), outcome, born, version, relay)
 
     def _present_turn(self) -> int:

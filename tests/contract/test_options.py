@@ -83,7 +83,8 @@ def test_cache_options(url):
 
 def test_local_tier_options():
     sizes = [(ValueError, 0), (TypeError, "1")]
-    table = {"max_entries": sizes, "max_bytes": sizes, "max_staleness": BAD_TTLS}
+    ages = [*BAD_DURATIONS, (ValueError, math.inf), (TypeError, None)]
+    table = {"max_entries": sizes, "max_bytes": sizes, "max_staleness": ages}
     for name, error, value in cases(table):
         refuses(error, name, LocalTier, **{name: value})
 

@@ -5,7 +5,6 @@ import socket
 from contextlib import asynccontextmanager, suppress
 
 import hiredis
-import pytest
 from redis.crc import key_slot
 
 from tests.batches.helpers import Rows, cached_rows
@@ -111,31 +110,37 @@ async def test_dependencies_hold_behind_such_an_endpoint(redis_server, make_cach
         assert origin.loads == 3
 
 
-@pytest.fixture
+@asynccontextmanager
 async def at_maxclients(own_server, make_cache):
+    """Not a fixture: between a test's phases its loop stands still, and so vouches for nothing."""
     cache, admin = make_cache(own_server.url, load_lease=60), own_server.client()
     await cache.set_many({"kept": 1, "gone": 1}, ttl=60)
     admin.config_set("maxclients", admin.info("clients")["connected_clients"])
     events = record(cache)
     yield cache
     assert kinds(events, "redis_") == []
+    admin.config_set("maxclients", 1000)
 
 
-async def test_at_maxclients_a_queued_invalidation_borrows_a_connection(at_maxclients):
-    at_maxclients.invalidate_soon("gone")
-    await delivered(at_maxclients)
-    assert await at_maxclients.get_many(["kept", "gone"]) == {"kept": 1}
+async def test_at_maxclients_a_queued_invalidation_borrows_a_connection(own_server, make_cache):
+    async with at_maxclients(own_server, make_cache) as cache:
+        cache.invalidate_soon("gone")
+        await delivered(cache)
+        assert await cache.get_many(["kept", "gone"]) == {"kept": 1}
 
 
-async def test_at_maxclients_only_the_loop_that_is_refused_does_without(at_maxclients):
-    assert await elsewhere(cached_row(at_maxclients, Origin())()) == 1
-    assert await at_maxclients.get("kept") == 1
+async def test_at_maxclients_only_the_loop_that_is_refused_does_without(own_server, make_cache):
+    async with at_maxclients(own_server, make_cache) as cache:
+        assert await elsewhere(cached_row(cache, Origin())()) == 1
+        assert await cache.get("kept") == 1
 
 
-async def test_at_maxclients_a_waiter_that_cannot_subscribe_looks_for_itself(at_maxclients):
-    cache, origin = at_maxclients, Origin()
-    holder, gate = await running(origin, cache.get_or_load("k", origin.query, ttl=60, tags=["t"]))
-    waiter = asyncio.ensure_future(cache.get_or_load("k", origin.query, ttl=60))
-    await until(lambda: waited_for(cache))
-    gate.set()
-    assert (await outcomes([holder, waiter]), origin.loads) == ([1, 1], 1)
+async def test_at_maxclients_a_waiter_that_cannot_subscribe_looks_by_itself(own_server, make_cache):
+    async with at_maxclients(own_server, make_cache) as cache:
+        origin = Origin()
+        loading = cache.get_or_load("k", origin.query, ttl=60, tags=["t"])
+        holder, gate = await running(origin, loading)
+        waiter = asyncio.ensure_future(cache.get_or_load("k", origin.query, ttl=60))
+        await until(lambda: waited_for(cache))
+        gate.set()
+        assert (await outcomes([holder, waiter]), origin.loads) == ([1, 1], 1)

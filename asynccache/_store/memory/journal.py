@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from asynccache._keys.names import family_tag
@@ -36,7 +36,7 @@ class MemoryJournal:
     def must_open(self, name: bytes) -> bool:
         return False
 
-    async def open_all(self) -> None:
+    async def open_all(self, progressed: Callable[[], object]) -> None:
         """It is never lost."""
 
     def mark(self) -> None:

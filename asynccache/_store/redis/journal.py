@@ -5,7 +5,7 @@ one for each partition, so a dead shard fails nobody else's. Its times are the s
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,8 +58,13 @@ class RedisJournal:
         openings.epochs.add(epoch)
         return True
 
-    async def open_all(self) -> None:
-        await self.open(range(PARTITIONS))
+    async def open_all(self, progressed: Callable[[], object]) -> None:
+        async def open_some(homes: Sequence[int]) -> list[None]:
+            await self.open(homes)
+            progressed()
+            return []
+
+        await in_groups(open_some, range(PARTITIONS))
         self._openings.epochs = {server.epoch for server in self._router.servers()}
 
     async def open(self, homes: Sequence[int]) -> None:

@@ -27,7 +27,7 @@ def check(facts: Facts) -> Iterator[Violation]:
             continue
         if sources[since].end < start:
             hits += 1
-            local += outcome == Outcome.LOCAL
+            local += outcome == Outcome.LEASED
             tested += first_confirmed[key] < start
         later = bisect_right(calls[key], born[since])
         if first_return[key][later] < start:
