@@ -67,4 +67,5 @@ __all__ = [
     "untracked",
 ]
 
+_guards.follow("django.db.backends.base.base", "asynccache.django")
 _guards.follow("sqlalchemy", "asynccache.sqlalchemy")

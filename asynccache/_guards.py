@@ -25,10 +25,11 @@ def _switch_on(library: str, integration: str) -> None:
     try:
         import_module(integration)
     except Exception as error:  # The program's own import must succeed.
+        extra = library.partition(".")[0]
         log.warning(
             "Cached functions may store uncommitted or old rows, because %s does not work with "
             "this version of %s (%r). Install asynccache[%s] to get one that does.",
-            *(integration, library, error, library),
+            *(integration, extra, error, extra),
         )
 
 

@@ -215,6 +215,8 @@ def _rows(source: exp.Expr | None, width: int) -> list[list[Value | None]]:
     elif isinstance(source, exp.Select) and not source.args.get("joins"):
         # SQLAlchemy's form for several rows: SELECT p0::INT FROM (VALUES ...) AS v (p0).
         values = clause.this if (clause := source.args.get("from_")) else None
+        if isinstance(values, exp.Unnest) and source.is_star:
+            return _arrays(values, width) if len(source.expressions) == 1 else []
         if not isinstance(values, exp.Values):
             rows = [source.expressions]
         else:
@@ -223,6 +225,21 @@ def _rows(source: exp.Expr | None, width: int) -> list[list[Value | None]]:
                 rows.append([_cell(output, cells) for output in source.expressions])
     complete = all(len(row) == width and not any(cell.is_star for cell in row) for row in rows)
     return [list(map(value_of, row)) for row in rows] if complete else []
+
+
+def _arrays(unnest: exp.Unnest, width: int) -> list[list[Value | None]]:
+    """Django's form for several rows: SELECT * FROM UNNEST((p0)::INT[], (p1)::TEXT[])."""
+    row: list[Value | None] = []
+    for array in unnest.expressions:
+        is_cast = isinstance(array, exp.Cast) and array.to.is_type(exp.DataType.Type.ARRAY)
+        item = (
+            exp.Cast(this=array.this.copy(), to=array.to.expressions[0].copy()) if is_cast else None
+        )
+        value = value_of(item)
+        row.append(
+            value._replace(is_list=True) if value and value.placeholder is not None else None
+        )
+    return [row] if len(row) == width and not unnest.args.get("offset") else []
 
 
 def _cell(output: exp.Expr, cells: dict[str, exp.Expr]) -> exp.Expr:

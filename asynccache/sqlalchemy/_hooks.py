@@ -14,16 +14,19 @@ from sqlalchemy import (
     Engine,
     ExceptionContext,
     RootTransaction,
+    TypeDecorator,
     event,
     inspect,
 )
+from sqlalchemy.exc import InvalidRequestError
 from sqlalchemy.orm import Mapper, Session, SessionTransaction
 from sqlalchemy.util import ScopedRegistry
 
 from asynccache import keep_private
+from asynccache._orm.debts import Debts
 from asynccache._sql.outline import Outline, outline_of
 from asynccache.sqlalchemy import _borrowing, _held, _track, _watching
-from asynccache.sqlalchemy._debts import Debts
+from asynccache.sqlalchemy._delivery import send
 from asynccache.sqlalchemy._flush import Flush
 from asynccache.sqlalchemy._ledger import Ledger, notes_of, sessions_on
 from asynccache.sqlalchemy._rules import rules
@@ -160,7 +163,7 @@ def _before_statement(cursor: Any, sql: str, sets: Sequence[Any], context: Any) 
         Transaction.of(connection).boundary = outline.boundary
     # Without a catalog, a procedure is taken to write, unless it is a loader that calls it.
     writes = outline.targets is not None and not (outline.is_call and (load or tracker))
-    if writes or (tracker and tracker.calls_a_writer(connection, outline)):
+    if writes or (tracker and tracker.calls_a_writer(tracker.link(connection), outline)):
         _write(connection, context, sql, outline, sets)
     elif load and (outline.reads or outline.is_call):
         _read(connection, load, sql, outline, sets)
@@ -176,7 +179,7 @@ def _read(
         if rule.is_read_by(outline):
             load.depends_on(rule.dependencies(load))
     if tracker := _track.tracker:
-        tracker.read(connection, load, sql, outline, sets)
+        tracker.read(tracker.link(connection), load, sql, outline, sets)
 
 
 def _write(
@@ -186,7 +189,7 @@ def _write(
     if rules:
         _watching.statement(connection, outline, context)
     if tracker := _track.tracker:
-        tracker.write(connection, context, sql, outline, sets)
+        tracker.write(tracker.link(connection), context, sql, outline, sets)
     Transaction.of(connection).begin_write(connection, outline)
     for session in sessions_on(connection):
         Ledger.of(session).wrote = True
@@ -208,8 +211,24 @@ def _after_execute(
     if (transaction := open_on.get(connection)) and (transaction.writing or transaction.boundary):
         unsettled = transaction.unsettled
         if unsettled and isinstance(result, CursorResult) and unsettled.context is result.context:
-            unsettled.inserted(result)
+            unsettled.inserted(_generated(result))
         _ended_statement(connection, transaction)
+
+
+def _generated(result: CursorResult[Any]) -> dict[str, list[object]]:
+    """The primary keys of the rows that a statement inserted."""
+    statement: Any = result.context.compiled and result.context.compiled.statement
+    if not result.is_insert or getattr(statement, "select", True) is not None:
+        return {}
+    try:
+        rows: list[Any] = result.inserted_primary_key_rows
+    except InvalidRequestError:  # It has a RETURNING of the application's own.
+        return {}
+    return {
+        column.name.lower(): [row[index] for row in rows]
+        for index, column in enumerate(statement.table.primary_key)
+        if not isinstance(column.type, TypeDecorator) and all(row[index:] for row in rows)
+    }
 
 
 def _after_error(error: ExceptionContext) -> None:
@@ -223,6 +242,7 @@ def _after_error(error: ExceptionContext) -> None:
 def _ended_statement(connection: Connection, transaction: Transaction) -> None:
     """Deliver what the statement has committed by itself."""
     write, boundary = transaction.writing, transaction.boundary
+    commits_before = transaction.commits_before()
     transaction.writing = transaction.boundary = None
     transaction.settle()
     if boundary in ("begin", "commit", "rollback"):
@@ -239,9 +259,9 @@ def _ended_statement(connection: Connection, transaction: Transaction) -> None:
         due = transaction.committed()
         if sqlite and write and "returning" in write.words:  # It ends with its last row.
             transaction.again.add(due)
-        due.deliver()
-    elif mysql and (boundary in ("begin", "lock") or (write and write.commits)):
-        transaction.send_early()  # MySQL commits before these.
+        due.deliver(send)
+    elif mysql and commits_before:
+        transaction.send_early()
     elif write and transaction.pretended_at and not sessions_on(connection):
         transaction.send_early(in_sandbox)  # A test writes on its fixture's connection.
         transaction.pretend_commit()
@@ -253,7 +273,7 @@ def _ended_statement(connection: Connection, transaction: Transaction) -> None:
 def _begin(connection: Connection, *_: Any) -> None:
     open_on[connection] = Transaction(now())
     if tracker := _track.tracker:
-        tracker.began(connection)
+        tracker.before_transaction(tracker.link(connection))
 
 
 def _savepoint(connection: Connection, name: object) -> None:
@@ -291,7 +311,7 @@ def _hand_over(due: Debts, ledgers: list[Ledger]) -> None:
     if ledgers:
         ledgers[0].due.add(due)
     else:
-        due.deliver()
+        due.deliver(send)
 
 
 # Sessions' transactions

@@ -8,7 +8,8 @@ from sqlalchemy import Connection
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
 from asynccache import Cache
-from asynccache.sqlalchemy._debts import Debts, Tag
+from asynccache._orm.debts import Debts, Tag
+from asynccache.sqlalchemy._delivery import send
 from asynccache.sqlalchemy._transactions import Transaction
 from asynccache.tracking import in_sandbox
 
@@ -89,7 +90,7 @@ class Ledger:
         outer = {one: bound() for one, bound in self.transactions.items() if one.is_open}
         for transaction in outer if own else ():
             transaction.again.add(self.owed())
-        self.due.deliver()
+        self.due.deliver(send)
         for transaction, connection in outer.items():
             if connection and not any(Ledger.of(one).wrote for one in sessions_on(connection)):
                 transaction.send_early(bool if self.may_have_committed else in_sandbox)

@@ -16,8 +16,8 @@ from sqlalchemy.sql.expression import TableClause
 from sqlalchemy.sql.util import find_tables
 
 from asynccache import Cache, KeyTemplate, TagTemplate
+from asynccache._orm.debts import Tag
 from asynccache._sql.outline import Outline, words_of
-from asynccache.sqlalchemy._debts import Tag
 from asynccache.sqlalchemy._ledger import check_cache, texts
 from asynccache.tracking import RunningLoad
 

@@ -1,16 +1,16 @@
-"""A connection's transaction: how old its view is, whether it has written, and what it owes."""
+"""The transaction that is open on each connection, and what it does to a loader's result."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
 from weakref import WeakKeyDictionary, WeakSet
 
-from sqlalchemy import Connection, CursorResult
+from sqlalchemy import Connection
 
 from asynccache import Cache, keep_private
+from asynccache._orm import transactions
 from asynccache._sql.outline import Outline
-from asynccache.sqlalchemy._debts import Debts, Tag
+from asynccache.sqlalchemy._delivery import send
 from asynccache.tracking import RunningLoad, now
 
 _ISOLATION = "asynccache.isolation"
@@ -18,40 +18,12 @@ _WRITERS = "asynccache.writers"
 """Keys in `Connection.info`, which belongs to the driver's connection."""
 
 
-class Unsettled(Protocol):
-    """A statement whose tags are not final until it has ended."""
-
-    context: object
-
-    def counted(self, rowcount: int) -> None: ...
-
-    def inserted(self, result: CursorResult[Any]) -> None: ...
-
-    def settle(self) -> None: ...
-
-
-class Transaction:
+class Transaction(transactions.Transaction):
     is_open = True
-    wrote = False
-    """It has writes that are not committed."""
-    is_explicit = False
-    """The application sent `BEGIN` itself."""
     autocommits = False
     pretended_at: float | None = None
     """When a session that had joined it last began or ended. To a test, that was a commit."""
     wrote_since = False
-    writing: Outline | None = None
-    boundary: str | None = None
-    """These two are of the statement that is running."""
-    unsettled: Unsettled | None = None
-    at_end: Callable[[], None] | None = None
-
-    def __init__(self, began: float) -> None:
-        self.began = began
-        self._debts = [Debts()]
-        """Its own, and then those of each open savepoint."""
-        self.again = Debts()
-        """Sent before the real commit, so that they are due at its end, however it ends."""
 
     @classmethod
     def of(cls, connection: Connection) -> "Transaction":
@@ -65,36 +37,8 @@ class Transaction:
         self.wrote = self.wrote_since = True
         self.autocommits = not self.is_explicit and autocommits(connection)
 
-    def owe(self, cache: Cache, keys: Iterable[str], tags: Iterable[Tag]) -> None:
-        self._debts[-1].owe(cache, keys, tags)
-
-    def settle(self) -> None:
-        if unsettled := self.unsettled:
-            self.unsettled = None
-            unsettled.settle()
-
-    def begin_savepoint(self) -> None:
-        self.settle()
-        self._debts.append(Debts())
-
-    def end_savepoint(self, *, released: bool) -> None:
-        self.settle()
-        if len(self._debts) > 1 and (inner := self._debts.pop()) and released:
-            self._debts[-1].add(inner)
-
-    def committed(self) -> Debts:
-        """Returns what is due. The connection may go on, as it does under autocommit."""
-        self.settle()
-        due = self.again.add(*self._debts)
-        self._debts, self.again, self.wrote = [Debts() for _ in self._debts], Debts(), False
-        return due
-
     def send_early(self, wanted: Callable[[Cache], bool] = bool) -> None:
-        """For a commit that may not be the real one."""
-        self.settle()
-        due = Debts().add(*(debts.take(wanted) for debts in self._debts))
-        self.again.add(due)
-        due.deliver()
+        self.due_early(wanted).deliver(send)
 
     def end(self, connection: Connection) -> None:
         self.is_open = False

@@ -10,7 +10,8 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 from asynccache import untracked
-from asynccache.sqlalchemy import _databases, track
+from asynccache._orm import databases
+from asynccache.sqlalchemy import track
 from tests.databases.test_tracking_random import url_of
 from tests.helpers import until
 from tests.integrations.orm import Probe
@@ -120,7 +121,7 @@ async def test_a_role_that_may_not_lock_rows_can_still_delete(db, engine, probe)
 
 @on_postgres
 async def test_a_catalog_query_that_fails_leaves_the_transaction(db, probe, monkeypatch):
-    monkeypatch.setattr(_databases, "catalog_query", lambda _: "SELECT nonsense")
+    monkeypatch.setattr(databases, "catalog_query", lambda _: "SELECT nonsense")
     engine = create_engine(url_of(db))
     execute(engine, CHANGE)
     engine.dispose()

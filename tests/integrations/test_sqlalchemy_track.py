@@ -24,8 +24,9 @@ from sqlalchemy.dialects import sqlite
 from sqlalchemy.orm import Session
 
 from asynccache import Cache, untracked
+from asynccache._orm import databases
 from asynccache._sql import tags, writes
-from asynccache.sqlalchemy import _databases, track
+from asynccache.sqlalchemy import track
 from tests.integrations.orm import Base, Book, Category, Label, Probe, Product, Review
 
 ONE, TWO = {"product1", "category1", "total"}, {"product2", "category2", "total"}
@@ -280,7 +281,7 @@ async def test_a_fault_in_the_analysis_widens_and_fails_nothing(db, probe, monke
 
 
 async def test_a_catalog_that_cannot_be_read_widens(db, cache, sync_engine, tracked, monkeypatch):
-    monkeypatch.setattr(_databases, "catalog_query", lambda _: "SELECT nonsense")
+    monkeypatch.setattr(databases, "catalog_query", lambda _: "SELECT nonsense")
     probe = Probe(cache, sync_engine, other="SELECT price FROM products WHERE id = 2")
     await probe.reloaded()
     await db.commit(reprice)
@@ -290,7 +291,7 @@ async def test_a_catalog_that_cannot_be_read_widens(db, cache, sync_engine, trac
 async def test_a_database_with_no_catalog_goes_by_the_models(
     db, cache, sync_engine, tracked, monkeypatch
 ):
-    monkeypatch.setattr(_databases, "catalog_query", lambda _: None)
+    monkeypatch.setattr(databases, "catalog_query", lambda _: None)
     await db.commit(lambda s: s.add(Review(product_id=2, author="ann", stars=1)))
     queries = {f"r{n}": select(Review.stars).filter_by(product_id=n) for n in (1, 2)}
     probe = Probe(cache, sync_engine, **queries)

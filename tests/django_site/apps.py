@@ -1,0 +1,5 @@
+from django.apps import AppConfig
+
+
+class Site(AppConfig):
+    name, label = "tests.django_site", "site"
