@@ -18,18 +18,6 @@ from tests.helpers import (
 )
 
 
-@pytest.fixture
-def expired(cached_row):
-    async def make(cache, origin, **options):
-        """The cached row, whose entry holds version 1 and has just expired. The origin has 2."""
-        await cached_row(cache, origin, ttl=0.001, **options)()
-        await asyncio.sleep(0.005)
-        origin.version, origin.loads = 2, 0
-        return cached_row(cache, origin, **options)
-
-    return make
-
-
 async def test_a_ttl_may_be_a_fraction_of_a_second(cache, cached_row):
     origin = Origin()
     row = cached_row(cache, origin, ttl=0.5)
