@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from uuid import UUID
 
-from asynccache._sql.bounds import Bound, Value
 from asynccache._sql.catalog import Catalog
 from asynccache._sql.placeholders import Parameters, Slot
+
+if TYPE_CHECKING:  # The guards use this module, and do without the parser.
+    from asynccache._sql.bounds import Bound, Value
 
 _WHOLE = re.compile(r"-?[0-9]{1,18}")
 
@@ -56,7 +58,7 @@ class Arguments(NamedTuple):
     def given(self, parameters: Any, placeholder: int) -> Any:
         return parameters[self.slots[placeholder]]
 
-    def values(self, key: Key, values: Iterable[Value] | None) -> list[object] | None:
+    def values(self, key: Key, values: Iterable["Value"] | None) -> list[object] | None:
         """None if one of them is not plainly a value of this key."""
         if values is None:
             return None
@@ -77,7 +79,7 @@ class Arguments(NamedTuple):
         return found if all(one is None or key.holds(one) for one in found) else None
 
     def confined(
-        self, schema: Schema, table: str, bounds: Mapping[str, Bound]
+        self, schema: Schema, table: str, bounds: Mapping[str, "Bound"]
     ) -> dict[str, list[object]]:
         """The values to which the bounds confine the table's keys."""
         found = {}
