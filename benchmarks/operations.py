@@ -41,6 +41,7 @@ INTERFACES = {
     "Redis": Interface(),
     "local tier": Interface(local=True),
     "one at a time": Interface(alone=True),
+    "sync": Interface(blocking=True),
     "memory": Interface(url="memory://"),
 }
 
@@ -149,7 +150,8 @@ def run(options: Options) -> Report:
         notes=(
             f"{medians_of(count)} of {SECONDS:g} s. The time is that of all the process's threads, "
             f"and leaves out Redis's. Calls come from {TASKS} tasks, or {LARGE_TASKS} if inputs "
-            "are large, so they share round trips, unless they are made one at a time. Values are "
+            "are large, so they share round trips, unless they are made one at a time, as "
+            "blocking calls through .sync are. Values are "
             f"{RECORD_BYTES}-byte dicts, and calls go round {KEYS} keys, unless the row says "
             "otherwise. Loaders cost nothing, and no other process has a tier."
         ),
