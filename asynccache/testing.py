@@ -11,12 +11,14 @@ from asynccache._api.lifetime import Lifetime
 from asynccache._core.settings import Settings
 from asynccache._store.memory.backend import MemoryBackend
 from asynccache._support import checks
+from asynccache._support.blocking import Face, handed_over
 from asynccache._support.checks import Duration
 from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheUnavailable
 from asynccache._support.events import Observers
+from asynccache._support.loop_thread import own
 
-__all__ = ["Sandbox", "fixture", "sandbox"]
+__all__ = ["Sandbox", "SyncSandbox", "fixture", "sandbox"]
 
 
 class Sandbox:
@@ -25,6 +27,11 @@ class Sandbox:
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
         self._ahead = 0.0
+
+    @property
+    def sync(self) -> "SyncSandbox":
+        """For tests that are plain functions."""
+        return SyncSandbox(self)
 
     def advance(self, seconds: Duration) -> None:
         """Let time pass for entries, local copies, leases, rate limiters and delayed deletes.
@@ -39,9 +46,11 @@ class Sandbox:
         self._backend.table.wake_listeners()
 
     async def settle(self) -> None:
-        """Wait for this loop's background refreshes and rebuilds, and for queued invalidations."""
+        """Wait for background refreshes, this loop's rebuilds and queued invalidations."""
         lifetime = self.cache._lifetime
         await lifetime.engine().idle()
+        if not own.is_current and own.loop and (engine := lifetime.engines.get(own.loop)):
+            await own.visit(engine.idle)
         if not self._backend.table.outage:
             await asyncio.to_thread(lifetime.invalidator.flush)
 
@@ -74,6 +83,12 @@ class Sandbox:
 
     def _lifetime(self, target: object, settings: Settings, observers: Observers) -> Lifetime:
         return Lifetime(None, settings, observers, lambda: monotonic() + self._ahead)
+
+
+class SyncSandbox(Face[Sandbox]):
+    """A sandbox's async method, blocking."""
+
+    settle = handed_over(Sandbox.settle)
 
 
 @contextmanager

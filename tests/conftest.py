@@ -8,6 +8,7 @@ import uuid
 import pytest
 
 from asynccache import Cache
+from asynccache._support.loop_thread import own
 from tests.support.proxy import Proxy
 from tests.support.servers import describe_redis, start_redis
 from tests.support.topologies import start_cluster, start_sentinel
@@ -119,6 +120,8 @@ def cache(make_cache):
 
 async def audit(cache):
     """Close the cache, failing if a task, load, timer, lock or permit was left behind."""
+    if own.loop in cache._lifetime.engines and not own.is_current:  # Blocking calls were made.
+        await own.visit(audit, cache)
     engine = cache._lifetime.engine()
     await engine.idle(timeout=5)
     leftovers = {

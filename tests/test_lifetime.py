@@ -54,11 +54,13 @@ def test_successive_loops_share_entries(url, namespace, store, local):
     assert [asyncio.run(row()), origin.loads] == [2, 2]
 
 
-def test_a_loop_that_ends_leaves_no_connection(own_server):
+def test_loops_that_end_leave_no_connection_but_the_caches_own(own_server):
     cache, admin = Cache(own_server.url), own_server.client()
     row = cached_row(cache, Origin())
     for id in range(20):
         asyncio.run(row(id))
+    asyncio.run(until(lambda: len(admin.client_list()) == 2))
+    cache.sync.close()
     asyncio.run(until(lambda: len(admin.client_list()) == 1))
 
 

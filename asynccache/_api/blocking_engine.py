@@ -35,6 +35,7 @@ def _open(lifetime: Lifetime) -> Any:
         writer=_Writer(engine.writer),
         atomics=HandedOver(engine.atomics),
         filters=HandedOver(engine.filters),
+        tasks=engine.tasks,
         depend_on=engine.depend_on,
         invalidate=HandedOver(engine).invalidate,
     )

@@ -109,6 +109,7 @@ class Engine:
         try:
             yield
         finally:
+            self.driver.is_closing = True
             self.waiting.close()
             try:
                 await self.idle(self.grace)  # Nested calls of those loads still find this engine.

@@ -2,12 +2,14 @@
 
 import asyncio
 import atexit
+import concurrent.futures
 import ctypes
 import os
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+from asynccache._api.borrowing import Loan
 from asynccache._api.engine import Engine
 from asynccache._core.health import HealthWatcher
 from asynccache._core.invalidator import Invalidator, owing
@@ -25,6 +27,11 @@ from asynccache._store.redis.backend import RedisBackend
 from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheError
 from asynccache._support.events import Observers, Status, log
+from asynccache._support.exits import before_hard_exit
+from asynccache._support.loop_thread import loaders, own
+
+_LOOPS_BEFORE_BORROWING = 2
+"""After so many have ended, the program is taken to start one for each request or job."""
 
 
 class Lifetime:
@@ -42,8 +49,11 @@ class Lifetime:
         self._target = target or InMemory()
         self._observers = observers
         self._clock = clock
+        self._is_retired = False
         self._start()
         _lifetimes.add(self)
+        if isinstance(target, Target):
+            before_hard_exit(_deliver_before_exit, _time_to_deliver)
 
     def _start(self) -> None:
         given, clock = self.settings, self._clock
@@ -66,6 +76,7 @@ class Lifetime:
             self.local.depend_on(self.invalidator.background.follow)
         breakers.watcher = HealthWatcher(given, self._observers, self.limiter, self.invalidator)
         self.engines: dict[asyncio.AbstractEventLoop, Engine] = {}
+        self._ended_loops = 0
         self.own_buckets = MemoryBuckets(Table(clock, InMemory.max_size))
         """For rate limiters, while Redis is unavailable."""
 
@@ -75,7 +86,9 @@ class Lifetime:
             return engine
         _reap()
         self.invalidator.background.resume()
-        store = self.backend.open()
+        store, loan = self.backend.open(), self._loan()
+        if loan:
+            loan.replace(store, "entries", "leases", "journal", within="store.")
         engine = Engine(
             self._observers,
             self.settings,
@@ -85,6 +98,9 @@ class Lifetime:
             _reap,
             self._forget,
         )
+        if loan:
+            loan.replace(engine, "buckets", "filters")
+            loan.replace(engine.waiting, "locks", within="waiting.")
         self.engines[loop], self.invalidator.sites[loop], _engines[engine] = (
             engine,
             engine.site,
@@ -105,6 +121,7 @@ class Lifetime:
         """Close the running loop's engine, and deliver what is queued or raise."""
         if engine := self.engines.get(asyncio.get_running_loop()):
             await engine.aclose()
+            self._ended_loops = 0  # A program that closes its loops' connections wants none kept.
         _reap()
         if self.invalidator in owing:
             await asyncio.to_thread(self.invalidator.finish)
@@ -114,6 +131,7 @@ class Lifetime:
     def retire(self) -> None:
         """Close without waiting, from any thread. Loads finish, and what is queued is delivered."""
         self.invalidator.background.retire()
+        self._is_retired = True
         for engine in self.engines.copy().values():
             engine.grace = min(self.settings.load_timeout, 3600)
             with suppress(RuntimeError):  # Its loop is closed.
@@ -128,6 +146,14 @@ class Lifetime:
         if names := list(inherited.pending.names):  # The parent delivers them too.
             self.invalidator.queue(names, NO_DURABLES, doubt=self.settings.redis_timeout)
 
+    def _loan(self) -> Loan | None:
+        """For a new loop that is likely to be short-lived."""
+        if self._ended_loops < _LOOPS_BEFORE_BORROWING or own.is_current or loaders.is_current:
+            return None
+        if not isinstance(self._target, Target):
+            return None
+        return Loan(self.engine, lambda: self._is_retired, self.settings.redis_timeout)
+
     def _place(self) -> object:
         if not isinstance(target := self._target, Target):
             return self
@@ -139,6 +165,7 @@ class Lifetime:
         if _engines.pop(engine, None) is None:
             return False
         del self.engines[engine.loop], self.invalidator.sites[engine.loop]
+        self._ended_loops += 1
         return True
 
 
@@ -171,6 +198,10 @@ def _after_fork() -> None:
 @atexit.register
 def _deliver_before_exit() -> None:
     _reap(exiting=True)
+    for loop in loaders.loop, own.loop:  # They never end, and so close nothing by themselves.
+        engines = [engine for engine in _engines.copy() if engine.loop is loop]
+        closing = [asyncio.run_coroutine_threadsafe(it.aclose(), it.loop) for it in engines]
+        concurrent.futures.wait(closing, _time_to_deliver())
     for invalidator in owing.copy():
         try:
             invalidator.finish()
@@ -180,6 +211,12 @@ def _deliver_before_exit() -> None:
     for thread in [it.invalidator.background.retire() for it in list(_lifetimes) if it.local]:
         if thread:
             thread.join(READ_LEASE)
+
+
+def _time_to_deliver() -> float:
+    """The most that an exit may take. None is needed if nothing is owed or held."""
+    busy = {it.invalidator for it in list(_lifetimes) if it.local or it.engines} | owing
+    return 2 * max((invalidator.patience for invalidator in busy), default=0)
 
 
 if hasattr(os, "register_at_fork"):

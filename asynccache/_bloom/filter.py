@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import os
-import threading
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
@@ -20,6 +19,7 @@ from asynccache._support.clock import monotonic
 from asynccache._support.coroutines import finish
 from asynccache._support.errors import CacheError, CacheUnavailable, LockTimeout, describe
 from asynccache._support.events import log
+from asynccache._support.loop_thread import own
 from asynccache._support.tasks import Tasks, awaited
 
 Item: TypeAlias = str | int | bytes | UUID
@@ -205,7 +205,7 @@ class _Blocking(BloomFilter):
             yield
 
     def _spawn(self, site: Site, work: Coroutine[Any, Any, None]) -> None:
-        threading.Thread(target=block, args=[work], name="asynccache-filter", daemon=True).start()
+        own.post(lambda: site.tasks.spawn(asyncio.to_thread(block, work)))
 
     async def _sleep(self, seconds: float) -> None:
         time.sleep(seconds)

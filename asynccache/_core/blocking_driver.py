@@ -52,6 +52,9 @@ class BlockingDriver(Driver):
         if not waiter.turn:
             vars(waiter).update(vars(waiter.signal))
 
+    def refresh(self, new_waiter: Callable[[], Waiter], entries: dict[bytes, Tags]) -> None:
+        self.table.join(new_waiter(), entries)
+
     def run(self, load: Load) -> Awaitable[Result]:
         return run_loader(load, self.cache, self.settings, self.local, None, self._extend)
 
@@ -158,7 +161,7 @@ class _Entries:
         self._there = entries
 
     async def read(self, name: bytes, others: Values, /) -> Reply:
-        return _own_copy(own.call(self._there.read, name, others))
+        return own_copy(own.call(self._there.read, name, others))
 
     async def read_many(
         self, names: Sequence[bytes], tags: Sequence[Tags]
@@ -168,14 +171,17 @@ class _Entries:
                 return [await self.read(names[0], tags[0].wanted)]
             except CacheError as error:
                 return [error]
-        replies = own.call(self._there.read_many, names, tags)
-        copies = {it: _own_copy(it) if type(it) is Reply else it for it in set(replies)}
-        return list(map(copies.__getitem__, replies))
+        return own_copies(own.call(self._there.read_many, names, tags))
 
 
-def _own_copy(reply: Reply) -> Reply:
+def own_copy(reply: Reply) -> Reply:
     """Readers make notes on a reply, and its other readers are in other threads."""
     return Reply(reply.values, reply.now, reply.epoch, reply.promoted)
+
+
+def own_copies(replies: Sequence[Reply | CacheError]) -> Sequence[Reply | CacheError]:
+    copies = {it: own_copy(it) if type(it) is Reply else it for it in set(replies)}
+    return list(map(copies.__getitem__, replies))
 
 
 class _Reader(Reader):

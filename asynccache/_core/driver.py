@@ -5,22 +5,30 @@ blocks can run them in a plain thread, and hand their I/O to another thread's lo
 """
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
 from asynccache._core.leases import Leases
 from asynccache._core.reads import Reader
-from asynccache._core.results import Failed, Result
+from asynccache._core.results import Abandoned, Failed, Result
 from asynccache._core.run import run_loader
 from asynccache._core.settings import Settings
-from asynccache._core.waiters import Load, Waiter
+from asynccache._core.waiters import Joins, Load, Waiter
+from asynccache._keys.names import Tags
 from asynccache._store.protocols import Store
+from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheError, CacheUnavailable
 from asynccache._support.tasks import Tasks
 
+_YOUNG = 60.0
+"""For so long after its first use of the cache, a loop may be that of one request or job."""
+
 
 class Driver:
+    is_closing = False
     blocking: Any = None
     """On the cache's own loop: what blocking callers use in place of its engine."""
 
@@ -46,6 +54,7 @@ class Driver:
         self.clock = reader.clock
         self._tasks = tasks
         self._loop = tasks.loop
+        self._young_until = monotonic() + _YOUNG
 
     def wait(self, waiter: Waiter) -> Awaitable[None]:
         """Until the table wakes the waiter."""
@@ -66,6 +75,36 @@ class Driver:
         assert task, "a loader runs in a task"
         return run_loader(load, self.cache, self.settings, self.local, task, self._extend_leases)
 
+    def refresh(self, new_waiter: Callable[[], Waiter], entries: dict[bytes, Tags]) -> None:
+        """Load entries in the background."""
+        self.table.join(waiter := new_waiter(), entries)
+        if waiter.loads and waiter.since < self._young_until:
+            self._tasks.spawn(self._see_through(waiter, new_waiter, entries), None, copy_context())
+
+    async def _see_through(
+        self, waiter: Waiter, new_waiter: Callable[[], Waiter], entries: dict[bytes, Tags]
+    ) -> None:
+        """A loop that ends cancels all tasks and waits for them, so this one keeps it for a retry.
+
+        Otherwise, with a loop for each request, no refresh would ever finish.
+        """
+        try:
+            await self._until_done(waiter)
+        except asyncio.CancelledError:
+            if not self.is_closing:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(waiter.timeout, _YOUNG)):
+                        await self._until_done(waiter)
+                        again = new_waiter()
+                        again.joins = Joins.NONE
+                        self.table.join(again, entries)
+                        await self._until_done(again)
+            raise
+
+    async def _until_done(self, waiter: Waiter) -> None:
+        if waiter.loads:
+            await self.wait(waiter)
+
     def start(self, load: Load) -> None:
         cancelled = partial(self._cancelled, load)
         self._tasks.spawn(self._run_detached(load), cancelled, load.owner.context)
@@ -77,7 +116,8 @@ class Driver:
 
     def _cancelled(self, load: Load) -> None:
         error = CacheUnavailable("The load was cancelled, as when the cache or its loop is closed")
-        self.table.finished(load, Failed(error, personal=True))
+        # A refresh that failed would make the next one back off.
+        self.table.finished(load, Abandoned() if load.owner.stale else Failed(error, personal=True))
 
     async def _run_detached(self, load: Load) -> None:
         try:

@@ -6,6 +6,7 @@ A single call is a batch of one. `loads.py` decides who claims, loads and fills.
 import math
 from collections.abc import Callable, Collection, Mapping
 from contextvars import copy_context
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -154,10 +155,7 @@ async def _fetch_rest(
     # One that borrows from its caller cannot run after the call. And a caller that is itself a
     # loader waits for the refresh, or its own result could not be stored.
     if refreshing and policy.detach and not context.tracked():
-        refresher = _waiter(driver, call, began, old)
-        refresher.stale, refresher.lender, refresher.context = refreshing, None, copy_context()
-        refresher.context.run(context.current.set, None)  # It is no part of an enclosing load.
-        driver.table.join(refresher, refreshing)
+        driver.refresh(partial(_refresher, driver, call, began, old, refreshing), refreshing)
         refreshing = NOTHING
     if missed or refreshing:
         waiter = _waiter(driver, call, began, old)
@@ -220,6 +218,15 @@ def _waiter(driver: Driver, call: Call, began: int, old: Mapping[bytes, Found]) 
             waiter.joins = Joins.NONE
         elif batches:
             waiter.joins_until = now + driver.settings.load_lease
+    return waiter
+
+
+def _refresher(
+    driver: Driver, call: Call, began: int, old: Mapping[bytes, Found], entries: dict[bytes, Tags]
+) -> Waiter:
+    waiter = _waiter(driver, call, began, old)
+    waiter.stale, waiter.lender, waiter.context = entries, None, copy_context()
+    waiter.context.run(context.current.set, None)  # It is no part of an enclosing load.
     return waiter
 
 

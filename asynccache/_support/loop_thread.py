@@ -1,6 +1,7 @@
 """Event loops in threads of the library's, and handing work to them."""
 
 import asyncio
+import concurrent.futures
 import ctypes
 import os
 import threading
@@ -172,7 +173,30 @@ class _Job:
         self.done.release()
 
 
-own = LoopThread("asynccache-io", OwnLoop)
+class _SharedLoop(OwnLoop):
+    """Many threads wait for it, so it must not block, even to look up a host."""
+
+    getaddrinfo: Any = asyncio.SelectorEventLoop.getaddrinfo
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
+        """In a thread of its own, since a pool refuses work once the interpreter is exiting."""
+        outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        outcome.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                outcome.set_result(func(*args))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        try:
+            threading.Thread(target=run, name="asynccache-helper", daemon=True).start()
+        except RuntimeError:  # From Python 3.12, neither does a thread start then.
+            run()
+        return asyncio.wrap_future(outcome, loop=self)
+
+
+own = LoopThread("asynccache-io", _SharedLoop)
 """Does the I/O of callers that have no lasting loop, for all caches. It runs no loader."""
 
 loaders = LoopThread("asynccache-loaders", asyncio.new_event_loop)
