@@ -106,7 +106,7 @@ def _cpu_seconds(servers: list[RedisServer]) -> float:
 
 
 def run(options: Options) -> Report:
-    title, count = "Hits and misses under other conditions", options.rounds or 5
+    title, count = "Hits and misses under other conditions", options.rounds or 3
     alone, waits = dataclasses.replace(options, processes=1), []
     with ExitStack() as stack:
         server = stack.enter_context(start_redis())

@@ -127,7 +127,7 @@ def _measure(server: RedisServer, options: Options, peer: str) -> Round:
 
 
 def run(options: Options) -> Report:
-    title, count = "Storms and stale reads, beside other Python caches", options.rounds or 3
+    title, count = "Storms and stale reads, beside other Python caches", options.rounds or 2
     names = peers.chosen(options)
     with start_redis("--maxclients", "20000") as server:
         announce(title, server.description)

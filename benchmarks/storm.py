@@ -184,7 +184,7 @@ class Storm:
 
 
 def run(options: Options) -> Report:
-    callers, count = options.callers, options.rounds or 7
+    callers, count = options.callers, options.rounds or 5
     rows = choose(ROWS, options.only)
     title = (
         f"Storm: {callers:,} callers in {options.processes} processes on a key that has just "

@@ -40,8 +40,10 @@ def medians_of(rounds: int) -> str:
 
 
 def with_spread(values: Sequence[float]) -> str:
-    """The median, and half the range as a share of it."""
+    """The median, and half the range as a share of it if there is a range."""
     middle = median(values)
+    if len(values) == 1:
+        return f"{middle:,.0f}"
     return f"{middle:,.0f} ±{(max(values) - min(values)) / 2 / max(middle, 1):.0%}"
 
 
