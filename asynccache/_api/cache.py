@@ -2,6 +2,7 @@
 
 import builtins
 import functools
+import math
 import weakref
 from collections.abc import (
     Awaitable,
@@ -270,10 +271,11 @@ class Cache:
         load_timeout: Duration | EllipsisType | None = ...,
         compress: bool | None = None,
         name: str = "get_or_load",
+        durable: bool = False,
     ) -> R:
         """Like a `cached` call, for a literal key and tags. Without `type`, only plain JSON.
 
-        `name` is what stats and events call it.
+        `name` is what stats and events call it. A `durable` result is kept as `set` keeps one.
         """
         options.check_loader(loader)
         options.check_hooks(exists=exists, fallback=fallback)
@@ -290,6 +292,8 @@ class Cache:
         )
         entry, driver = entry_name(checks.text("key", key)), self._lifetime.engine().driver
         carried, local = options.literal_tags(tags), driver.local
+        if checks.flag("durable", durable):
+            carried = carried.durable()
         result: R = local.serve(entry, carried, policy.serializer) if local else ABSENT
         if result is ABSENT:
             result = await fetch_one(driver, policy, entry, carried, (), {}, None)
@@ -391,7 +395,9 @@ class Cache:
             raise TypeError(
                 f"values must map keys to values, not be a {builtins.type(values).__name__}"
             )
-        expiry = Expiry(checks.seconds("ttl", ttl), jitter=checks.fraction("jitter", jitter))
+        expiry = Expiry(life := _life(ttl), jitter=checks.fraction("jitter", jitter))
+        if life == math.inf:
+            expiry = Expiry(checks.LONGEST, stale_for=life)
         serializer, carried = serializer_for(type, codec), options.literal_tags(tags)
         items = list(zip(options.key_names(values), values.values(), strict=True))
         writer, meter = self._lifetime.engine().writer, self._observers.meter("set")
@@ -457,18 +463,26 @@ class Cache:
 
     # Atomic operations. Each raises `CacheUnavailable` unless Redis confirms it.
 
-    async def incr(self, key: str, by: int = 1, *, ttl: Duration) -> int:
-        """Add to a counter and return its total. `ttl` counts from the call that creates it."""
+    async def incr(
+        self, key: str, by: int = 1, *, ttl: Duration | None = None, create: bool = True
+    ) -> int:
+        """Add to a counter and return its total. `ttl` counts from the call that creates it.
+
+        With `create=False` it needs no `ttl`, and raises `KeyError` if the key has no value.
+        """
         if checks.count("by", by, least=-LARGEST) > LARGEST:
             raise ValueError("by must be below 2**53")
-        name, life = entry_name(checks.text("key", key)), checks.seconds("ttl", ttl)
-        return await self._lifetime.engine().atomics.increment(name, int(by), life)
+        name = entry_name(checks.text("key", key))
+        life = _life(ttl) if checks.flag("create", create) else None
+        if (total := await self._lifetime.engine().atomics.increment(name, int(by), life)) is None:
+            raise KeyError(key)
+        return total
 
     async def add(
         self, key: str, value: Any, *, ttl: Duration, type: Any = None, codec: CodecOption = None
     ) -> bool:
         """Store `value` only if the key has no fresh one. True if it was stored."""
-        name, life = entry_name(checks.text("key", key)), checks.seconds("ttl", ttl)
+        name, life = entry_name(checks.text("key", key)), _life(ttl)
         packed = serializer_for(type, codec).pack(value)
         return await self._lifetime.engine().atomics.add(name, packed, life)
 
@@ -483,9 +497,19 @@ class Cache:
         codec: CodecOption = None,
     ) -> bool:
         """Store `new` only if the key holds `expected`, where None also stands for nothing."""
-        name, life = entry_name(checks.text("key", key)), checks.seconds("ttl", ttl)
+        name, life = entry_name(checks.text("key", key)), _life(ttl)
         serializer, atomics = serializer_for(type, codec), self._lifetime.engine().atomics
         return await atomics.compare_and_set(name, expected, serializer, serializer.pack(new), life)
+
+    async def touch(self, key: str, *, ttl: Duration) -> bool:
+        """Have the key's value expire `ttl` from now. False if it has no fresh one."""
+        name, life = entry_name(checks.text("key", key)), _life(ttl)
+        return await self._lifetime.engine().atomics.touch(name, life)
+
+    async def remove(self, key: str) -> bool:
+        """Invalidate the key. True if it had a fresh value, and so for one of many callers."""
+        name = entry_name(checks.text("key", key))
+        return await self._lifetime.engine().atomics.remove(name)
 
     # Coordinating
 
@@ -588,6 +612,11 @@ class Cache:
             raise TypeError("callback must be a plain function, not an async one")
         self._observers.callbacks.append(callback)
         return functools.partial(self._observers.callbacks.remove, callback)
+
+
+def _life(ttl: object) -> float:
+    """That of a value which is written by key. `math.inf` is for ever."""
+    return checks.seconds("ttl", ttl, endless=True)
 
 
 def _reach(keys: tuple[str, ...], tags: Iterable[Tag]) -> list[bytes]:

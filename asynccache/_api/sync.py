@@ -124,6 +124,8 @@ class SyncCache(Face[Cache]):
     clear = stepped(Cache.clear)
     incr = stepped(Cache.incr)
     add = stepped(Cache.add)
+    touch = stepped(Cache.touch)
+    remove = stepped(Cache.remove)
     compare_and_set = stepped(Cache.compare_and_set)
 
 

@@ -10,7 +10,9 @@ from asynccache._core.reads import Found, Fresh, Reader, Unavailable
 from asynccache._core.settings import Settings
 from asynccache._core.writer import Writer
 from asynccache._keys.names import DURABLE, UNTAGGED, Tags
+from asynccache._store.protocols import Put, Ttl
 from asynccache._store.versions import identities
+from asynccache._support.checks import LONGEST
 from asynccache._support.errors import CacheError
 from asynccache._values.codec import PLAIN, Serializer, is_identical, serializer_for
 from asynccache._values.entry import HEAD_SIZE, Entry, Packed, counter_prefix, pack_body, parse
@@ -58,10 +60,32 @@ class Atomics:
                 return True
         return False
 
-    async def increment(self, name: bytes, by: int, ttl: float) -> int:
+    async def touch(self, name: bytes, ttl: float) -> bool:
+        """It stays as durable as it was."""
+        while isinstance(found := await self._read(name), Fresh) and (entry := parse(found.raw)):
+            keep = ttl + self._settings.load_lease
+            _only(await self._entries.stamp([name], [Tags.from_label(entry.label)], keep))
+            body = pack_body(entry.value, entry.label, entry.versions)
+            if await self._put((name, body, _lasting(ttl), found.raw[:HEAD_SIZE])):
+                return True
+        return False
+
+    async def remove(self, name: bytes) -> bool:
+        """Only the store knows which caller came first, and only a read whether it was valid."""
+        found = await self._read(name)
+        try:
+            identity = _only(await self._entries.delete([(name, None)]))
+        finally:
+            self._invalidator.overwritten(self._site, [name])
+        return bool(identity) and (isinstance(found, Fresh) or not found.raw.startswith(identity))
+
+    async def increment(self, name: bytes, by: int, ttl: float | None) -> int | None:
+        """With no `ttl` it creates nothing, and gives None if there is no value."""
         while True:
             found = await self._read(name)
             if not (isinstance(found, Fresh) and (entry := parse(found.raw))):
+                if ttl is None:
+                    return None
                 if await self._swap(name, found, serializer_for(None).pack(by), ttl):
                     return by
                 continue
@@ -98,11 +122,15 @@ class Atomics:
         old = parse(found.raw) if isinstance(found, Fresh) else None
         if not (stamp := await self._stamp(name, old, ttl)):
             return False
-        row = name, pack_body(value, *stamp), (ttl, ttl), found.raw[:HEAD_SIZE]
+        return await self._put(
+            (name, pack_body(value, *stamp), _lasting(ttl), found.raw[:HEAD_SIZE])
+        )
+
+    async def _put(self, row: Put) -> bool:
         try:
             return _only(await self._entries.put([row]))
         finally:
-            self._invalidator.changed(self._site, [name])
+            self._invalidator.changed(self._site, [row[0]])
 
     async def _stamp(
         self, name: bytes, old: Entry | None, ttl: float
@@ -118,6 +146,10 @@ class Atomics:
         if old and identities(old.versions) != [now[tag] for tag in before.names]:
             return None
         return tags.label, versions
+
+
+def _lasting(ttl: float) -> Ttl:
+    return min(ttl, LONGEST), ttl
 
 
 def _only(outcomes: Sequence[T | CacheError]) -> T:

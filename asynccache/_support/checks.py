@@ -18,7 +18,7 @@ def seconds(name: str, value: object, *, zero: bool = False, endless: bool = Fal
         raise ValueError(f"{name} must be {'zero or more' if zero else 'positive'}, not {value}")
     if result > LONGEST and not (endless and result == math.inf):
         hint = "use math.inf" if endless else "shorten it"
-        if name == "ttl":
+        if name == "ttl" and not endless:
             hint = "for an entry that never expires, give a cached function stale_for=math.inf"
         raise ValueError(f"{name} must be at most 100 years, not {value}; {hint}")
     return result

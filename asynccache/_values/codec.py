@@ -12,7 +12,14 @@ from asynccache._keys.modules import qualified_name
 from asynccache._support.clock import monotonic
 from asynccache._support.errors import Unserializable
 from asynccache._values.annotated import ByAnnotation
-from asynccache._values.check import check, is_large, is_small_and_plain, refusal, refusal_of
+from asynccache._values.check import (
+    MAX_SIZE,
+    check,
+    is_large,
+    is_small_and_plain,
+    refusal,
+    refusal_of,
+)
 from asynccache._values.classes import Classes
 from asynccache._values.decoder import Decoder
 from asynccache._values.encoder import Encoder
@@ -32,6 +39,8 @@ CUSTOM = 3
 """Whatever the user's codec wrote."""
 EXACT = 5
 """The value and its types, as `encoder.py` describes."""
+BYTES = 8
+"""The value is the payload."""
 
 _WRAPPERS = SEVERAL, COMPRESSED
 _TOO_DEEP = "It is nested too deep for Python's stack: refer to its parts by id"
@@ -114,7 +123,7 @@ class Serializer:
                 for shape in shapes_in(Packed(encoding, fingerprint, payload)):
                     if (value := self.read(*expanded(shape), adopt)) is not ABSENT:
                         return value
-            elif adopt and (encoding == PLAIN or (encoding, fingerprint) == (EXACT, _UNTYPED)):
+            elif adopt and (encoding == PLAIN or (encoding, fingerprint) in _ADOPTED):
                 value = self._decode(encoding, payload)
                 if self.annotation is Any or self._by_annotation.fits(value):
                     return value
@@ -140,11 +149,15 @@ class Serializer:
             if encoding != CUSTOM:
                 raise ValueError
             return self._codec.decode(payload)
+        if encoding == BYTES:
+            return payload
         if encoding == EXACT:
             return self._decoder.decode(payload)
         return self._by_annotation.read(encoding, payload)
 
     def _pack_plain(self, value: Any) -> Packed | None:
+        if type(value) is bytes and self._codec is None and len(value) <= MAX_SIZE:
+            return _new(Packed, (BYTES, self.fingerprint, value))
         if (self._codec is None or value is None) and is_small_and_plain(value):
             try:
                 return _new(Packed, (PLAIN, self.fingerprint, orjson.dumps(value)))
@@ -194,7 +207,7 @@ class Serializer:
 
 
 _new = tuple.__new__  # Skips the named tuple's Python-level constructor.
-_UNTYPED = fingerprint(Any)
+_ADOPTED = (EXACT, fingerprint(Any)), (BYTES, fingerprint(Any))
 
 
 def _encode_with(codec: Codec, value: Any) -> tuple[int, bytes]:

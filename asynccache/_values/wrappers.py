@@ -38,7 +38,7 @@ def expanded(value: Packed) -> Packed:
     if value.encoding != COMPRESSED:
         return value
     encoding, fingerprint, size = _HEAD.unpack_from(value.payload)
-    if size > min(len(value.payload) * _MOST_GROWTH, MAX_SIZE) or encoding >= SEVERAL:
+    if size > min(len(value.payload) * _MOST_GROWTH, MAX_SIZE) or encoding in (SEVERAL, COMPRESSED):
         raise ValueError
     payload = _zstd().ZstdDecompressor().decompress(memoryview(value.payload)[_HEAD.size :], size)
     return Packed(encoding, fingerprint, payload)

@@ -8,12 +8,18 @@ from asynccache._keys.names import EVERYTHING, entry_name, tag_name
 from asynccache._store.protocols import NO_DURABLES
 from tests.helpers import elsewhere, settled
 
+
+async def five():
+    return 5
+
+
 WRITES = {
     "incr": lambda cache: cache.incr("k", 5, ttl=60),
     "add": lambda cache: cache.add("k", 5, ttl=60),
     "compare_and_set": lambda cache: cache.compare_and_set("k", None, 5, ttl=60),
     "set": lambda cache: cache.set("k", 5, ttl=60, tags=["t"], durable=True),
     "set_many": lambda cache: cache.set_many({"k": 5}, ttl=60, durable=True),
+    "get_or_load": lambda cache: cache.get_or_load("k", five, ttl=60, durable=True),
 }
 each_write = pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 

@@ -103,6 +103,7 @@ async def test_options_of_get_or_load(cache):
 async def test_options_of_set_leave_the_old_value(cache):
     await cache.set("k", "old", ttl=60)
     table = {name: LOAD_OPTIONS[name] for name in ("ttl", "jitter", "tags", "codec")}
+    table["ttl"] = [case for case in table["ttl"] if case[1] != math.inf]  # That is for ever.
     for name, error, value in cases(table):
         with pytest.raises(error, match=name):
             await cache.set("k", "new", **{"ttl": 60, name: value})

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ImportString
 from asynccache._values import wrappers
 from asynccache._values.annotated import TYPED
 from asynccache._values.classes import reference
-from asynccache._values.codec import ABSENT, EXACT
+from asynccache._values.codec import ABSENT, BYTES, EXACT
 from asynccache._values.entry import Packed
 from asynccache._values.forms import FORMS
 from tests.pure.values import RECORDS, STANDARD, Cat, Dog, serializer
@@ -125,7 +125,7 @@ def test_a_compressed_payload_cannot_grow_past_its_bound():
 
 def test_an_unknown_encoding_is_a_miss():
     reader = serializer(list)
-    for encoding in range(wrappers.COMPRESSED + 1, 256):
+    for encoding in range(BYTES + 1, 256):
         for fingerprint in (reader.fingerprint, bytes(8)):
             assert reader.read(encoding, fingerprint, b"{}\n[]", True) is ABSENT
 
