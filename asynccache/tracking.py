@@ -11,7 +11,7 @@ from asynccache._core.waiters import Load
 from asynccache._keys.names import tag_name, text_of
 from asynccache._support.clock import monotonic
 
-__all__ = ["RunningLoad", "current_load", "detached_loads", "in_sandbox", "now"]
+__all__ = ["RunningLoad", "before_each_load", "current_load", "detached_loads", "in_sandbox", "now"]
 
 now = monotonic
 """The clock that moments are taken on. Test tools that freeze time leave it alone."""
@@ -54,6 +54,12 @@ class RunningLoad:
         name, tags = next(iter(self._load.entries.items()), (b"", None))
         names = tags.names if tags else ()
         return text_of(name), [text_of(tag) for tag in names if tag.startswith(b"t:")]
+
+    @property
+    def given(self) -> tuple[object, ...]:
+        """Its function and its arguments."""
+        call = self._load.owner.call
+        return self._load.policy.loader, *call.args, *call.kwargs.values()
 
     @property
     def in_sandbox(self) -> bool:
@@ -116,6 +122,11 @@ def current_load() -> RunningLoad | None:
         if isinstance(level.permit, Load):
             return RunningLoad(level, level.permit)
     return None
+
+
+def before_each_load(guard: Callable[[], None]) -> None:
+    """Call `guard` inside every loader, before its function. It must be quick, and not raise."""
+    context.guards.append(guard)
 
 
 def detached_loads() -> list[RunningLoad]:

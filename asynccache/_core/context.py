@@ -76,6 +76,9 @@ class LoadContext:
 
     def __enter__(self) -> None:
         self._token = current.set(self)
+        if self.permit:
+            for guard in guards:
+                guard()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.active, self.names, self.permit = False, (), None
@@ -107,6 +110,8 @@ class LoadContext:
 
 
 current: ContextVar[LoadContext | None] = ContextVar("asynccache.context", default=None)
+guards: list[Callable[[], None]] = []
+"""Those of integrations, called as each loader begins."""
 
 
 def degrade() -> None:

@@ -5,8 +5,9 @@ has the guards that keep uncommitted and old rows out of the cache.
 """
 
 from asynccache.django import _hooks
+from asynccache.django._backend import CacheBackend
 from asynccache.django._track import track
 
-__all__ = ["track"]
+__all__ = ["CacheBackend", "track"]
 
 _hooks.install()

@@ -13,10 +13,10 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.utils import CursorDebugWrapper, CursorWrapper
 from django.db.transaction import Atomic, get_connection
 
-from asynccache.django import _track
+from asynccache.django import _loaders, _track
 from asynccache.django._link import Link
 from asynccache.django._statements import follow, follow_block
-from asynccache.tracking import current_load
+from asynccache.tracking import before_each_load, current_load
 
 _OF_DRIVERS: dict[str, Any] = {
     "copy": lambda statement, *_, **__: statement,
@@ -49,6 +49,7 @@ def install() -> None:
     CursorDebugWrapper.__init_subclass__ = classmethod(_wrap_debug_cursor)
     for kind in CursorDebugWrapper.__subclasses__():
         _wrap_debug_cursor(kind)
+    before_each_load(_loaders.guard_objects)
     # The cache backend may be imported in the middle of a transaction.
     if "settings" in vars(connections) and settings.configured:
         for db in connections.all(initialized_only=True):
@@ -116,6 +117,7 @@ def _connect(connect: Any, db: Any) -> None:
         connect(db)
     finally:
         link.is_connecting = False
+    _loaders.connected(db)
 
 
 def _close(close: Any, db: Any) -> None:

@@ -1,16 +1,20 @@
 """What keeps uncommitted and old rows out of a cache, with nothing switched on."""
 
+import asyncio
 import threading
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import pytest
-from asgiref.sync import async_to_sync
+from asgiref.sync import ThreadSensitiveContext, async_to_sync, sync_to_async
 from django.db import DatabaseError, connection, connections, transaction
 from django.test import TestCase
+from django.utils.functional import SimpleLazyObject
 
 from asynccache.django import track
+from asynccache.testing import sandbox
 from tests.django_site.project import cache, elsewhere, only_on, rows, sql
 
 # isort: split
@@ -218,3 +222,63 @@ def test_the_transactions_of_a_test_case_count_as_committed(cache, number):
         assert number(1) == 0
     finally:
         end()
+
+
+@pytest.mark.parametrize("how", ["argument", "list", "closure", "method", "lazy"])
+def test_an_instance_that_a_loader_is_handed_may_be_uncommitted(cache, how):
+    task = Task.objects.get(id=1)
+    lazy = SimpleLazyObject(lambda: task)
+    of = cache.cached(ttl=60, key="first", ignore=["tasks"])(lambda tasks: next(iter(tasks)).n)
+    one = cache.cached(ttl=60, key="n{task.id}")(lambda task: task.n)
+    call, key = {
+        "argument": (lambda: one(task), "n1"),
+        "lazy": (lambda: one(lazy), "n1"),
+        "list": (lambda: of([task]), "first"),
+        "closure": (lambda: cache.sync.get_or_load("c", lambda: task.n, ttl=60), "c"),
+        "method": (
+            lambda: cache.sync.get_or_load("m", partial(task.serializable_value, "n"), ttl=60),
+            "m",
+        ),
+    }[how]
+    with transaction.atomic():
+        task.n = 7
+        task.save()
+        assert call() == 7 and cache.sync.get(key) is None
+    assert call() == cache.sync.get(key) == 7
+
+
+def test_a_loader_in_a_thread_of_its_own_closes_its_connection(cache):
+    def load():
+        used.append(connections["default"])
+        return Task.objects.count()
+
+    used = []
+    assert cache.sync.get_or_load("n", load, ttl=60, detach=True) == 2
+    assert used[0] is not connections["default"] and used[0].connection is None
+
+
+def test_a_refresh_that_outlives_its_request_closes_its_connection(cache):
+    used, ended = [], asyncio.Event()
+
+    def count():
+        used.append(connections["default"])
+        return Task.objects.count()
+
+    @cache.cached(ttl=60, stale_for=600)
+    async def total() -> int:
+        if used:
+            await ended.wait()
+        return await sync_to_async(count)()
+
+    async def serve(controls):
+        for _ in range(2):
+            async with ThreadSensitiveContext():  # As Django's ASGI handler does.
+                await total()
+                await sync_to_async(connections.close_all)()
+            controls.advance(61)
+        ended.set()
+        await controls.settle()
+
+    with sandbox(cache) as controls:
+        asyncio.run(serve(controls))
+    assert [db.connection for db in used] == [None, None]

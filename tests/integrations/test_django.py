@@ -8,7 +8,7 @@ import pytest
 from tests.django_site.runner import run_checks
 
 
-@pytest.mark.parametrize("name", ["guards", "track", "random"])
+@pytest.mark.parametrize("name", ["guards", "track", "random", "backend"])
 def test_the_checks(name, tmp_path):
     run_checks(name, tmp_path)
 

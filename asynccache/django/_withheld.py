@@ -1,0 +1,59 @@
+"""Values that a backend is given in a transaction with uncommitted writes, and that may show them.
+
+Redis gets a marker, which is a miss for all but that transaction. The commit swaps it for the
+value. If it is gone by then, somebody has changed the key meanwhile, perhaps to the rows as they
+were before the commit, and the key is invalidated instead.
+"""
+
+import logging
+import os
+
+from asynccache import Cache, CacheUnavailable
+from asynccache.django._link import Transaction, uncommitted
+
+log = logging.getLogger("asynccache")
+
+MARKER_LASTS = 86_400.0
+
+
+class Withheld:
+    def __init__(self, cache: Cache, key: str, stored: int | bytes, ttl: float) -> None:
+        self.marker, self.stored, self.ttl = os.urandom(16), stored, ttl
+        self._cache, self._key = cache, key
+        self._undone = {transaction: transaction.undone for transaction in uncommitted()}
+        for transaction in self._undone:
+            transaction.after_commit[cache, key] = self
+
+    @property
+    def is_intact(self) -> bool:
+        """Nothing that it may show has been rolled back."""
+        return all(transaction.undone == count for transaction, count in self._undone.items())
+
+    def __call__(self) -> None:
+        """The data is committed, so a fault must not look like failure."""
+        cache, key = self._cache, self._key
+        if self.is_intact and any(transaction.wrote for transaction in self._undone):
+            return  # Another database has yet to commit.
+        try:
+            swap = cache.sync.compare_and_set
+            if not (self.is_intact and swap(key, self.marker, self.stored, ttl=self.ttl)):
+                cache.sync.invalidate(key)
+        except Exception as error:
+            cache.invalidate_soon(key)
+            if not isinstance(error, CacheUnavailable):
+                log.error("A value was not stored at its commit: %s", type(error).__name__)
+
+
+def find(cache: Cache, key: str, marker: object) -> Withheld | None:
+    for transaction in uncommitted():
+        found = transaction.after_commit.get((cache, key))
+        if isinstance(found, Withheld) and found.marker == marker and found.is_intact:
+            return found
+    return None
+
+
+def forget(cache: Cache, keys: list[str], transactions: list[Transaction]) -> None:
+    """They have been set again."""
+    for transaction in transactions:
+        for key in keys:
+            transaction.after_commit.pop((cache, key), None)
