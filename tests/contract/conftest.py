@@ -1,19 +1,28 @@
-"""The contract suite: every test here runs against every kind of store."""
+"""The contract suite: its tests run against every kind of store, and on the blocking face."""
 
 import asyncio
 
 import pytest
 
 from tests import helpers
+from tests.contract import blocking
 
 
-@pytest.fixture(params=["memory", "redis", "sentinel", "cluster"])
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not blocking.leaves_out(item)]
+
+
+@pytest.fixture(params=["memory", "redis", "sentinel", "cluster", "blocking"])
 def url(request):
     if request.param == "memory":
-        return "memory://"
-    return request.getfixturevalue(
-        "redis_server" if request.param == "redis" else request.param
-    ).url
+        yield "memory://"
+    elif request.param == "blocking":
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            blocking.install(monkeypatch)
+            yield request.getfixturevalue("redis_server").url
+    else:
+        name = "redis_server" if request.param == "redis" else request.param
+        yield request.getfixturevalue(name).url
 
 
 @pytest.fixture(params=[helpers.cached_row, helpers.BatchedRow], ids=["single", "batch"])
