@@ -13,10 +13,11 @@ from asynccache._api.blocking_engine import blocking_engine
 from asynccache._api.engine import Engine
 from asynccache._api.introspect import innermost
 from asynccache._api.lifetime import Lifetime
+from asynccache._core import context
 from asynccache._core.blocking_calls import any_loader, in_place, plain_loader
 from asynccache._core.calls import Call, Policy
 from asynccache._core.fetch import fetch_one, refresh
-from asynccache._keys.addresses import Addresses
+from asynccache._keys.addresses import SIMPLE, Addresses
 from asynccache._keys.binding import Arguments, Keywords
 from asynccache._keys.meaning import Meaning, Via
 from asynccache._keys.names import entry_name
@@ -97,20 +98,40 @@ class Helpers:
         host, policy, addresses = self.host, self.policy, self._addresses
         handle_of, known, work_out = addresses.handle_of, addresses.known, addresses.work_out
         absent, fetch, engine_of = ABSENT, fetch_one, self._engine_of
+        arity, simple, length, kind = addresses.arity, SIMPLE, len, type
+        serializer, meter, callbacks = policy.serializer, policy.meter, policy.meter.callbacks
         running_loop: Any = type(None) if self._blocks else asyncio.get_running_loop
 
+        served, no_copy, current = addresses.served, type(None), context.current.get
+
         async def cached(*args: Any, **kwargs: Any) -> Any:
-            # Every hit pays for each call made here, so it counts a local one itself.
+            # Every hit pays for each call made here, so the commonest local one makes none.
             lifetime = host._lifetime
-            handle = handle_of(*args, **kwargs) if kwargs else handle_of(*args)
-            name, tags, address_of = known.get(handle) or work_out(args, kwargs, handle)
-            if (local := lifetime.local) is not None:
-                result = local.serve(name, tags, policy.serializer)
-                if result is not absent:
-                    if policy.meter.callbacks:
-                        policy.meter.count("local_hit")
+            if kwargs:
+                handle = handle_of(*args, **kwargs)
+            elif length(args) != arity or kind(handle := args[0]) not in simple:
+                handle = handle_of(*args)
+            if (local := lifetime.local) is None:
+                name, tags, address_of = known.get(handle) or work_out(args, kwargs, handle)
+            else:
+                copy = served.get(handle, no_copy)()
+                if (
+                    copy is not None
+                    and copy.era is local.era
+                    and local.clock() < copy.good_until
+                    and not (callbacks or current())
+                ):
+                    copy.used = True
+                    meter.stats.local_hits += 1
+                    return copy.shared
+                name, tags, address_of = known.get(handle) or work_out(args, kwargs, handle)
+                if (result := local.serve(name, tags, serializer)) is not absent:
+                    if not address_of and (shared := local.shared_copy(name, tags, serializer)):
+                        served[handle] = shared
+                    if callbacks:
+                        meter.count("local_hit")
                     else:
-                        policy.meter.stats.local_hits += 1
+                        meter.stats.local_hits += 1
                     return result
             engine = lifetime.engines.get(running_loop()) or engine_of(lifetime)
             return await fetch(engine.driver, policy, name, tags, args, kwargs, address_of)
@@ -151,11 +172,11 @@ class Helpers:
 
     def set_apart(self, mark: str) -> None:
         self.scheme.set_apart(mark)
-        self._addresses.known.clear()
+        self._addresses.forget()
 
     def set_owner(self, owner: type) -> None:
         self.scheme.owner = owner
-        self._addresses.known.clear()
+        self._addresses.forget()
 
     async def uncached(self, via: Via, /, *args: Any, **kwargs: Any) -> Any:
         """Call the bare function."""

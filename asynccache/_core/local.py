@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -56,7 +57,7 @@ class ReadVersion(NamedTuple):
     drops: int
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class Copy:
     value: Packed
     tags: Tags
@@ -71,6 +72,9 @@ class Copy:
     shared: Any = None
     """The decoded value, if nobody can change it."""
     shared_by: Serializer | None = None
+    era: object = None
+    good_until: float = 0.0
+    """What `serve` last found: outside a loader, `shared` may be served in that era, until then."""
 
 
 class LocalCache:
@@ -87,7 +91,7 @@ class LocalCache:
 
     def __init__(self, settings: LocalTier, clock: Callable[[], float], cache: object) -> None:
         self._cache = cache
-        self._clock = clock
+        self.clock = clock
         self._max_age = checks.seconds("max_staleness", settings.max_staleness, zero=True)
         self.is_leased = not self._max_age
         self._until = math.inf
@@ -96,6 +100,8 @@ class LocalCache:
         self._map: BoundedMap[Copy] = BoundedMap(settings.max_entries, settings.max_bytes)
         self._items = self._map.items
         self._lock = threading.Lock()
+        self.era = object()
+        """Replaced after each drop."""
         self._drops = 0
         self._last_tag_drop = 0
         self._watches_keys = False
@@ -119,9 +125,10 @@ class LocalCache:
             self._until = until
 
     def serve(self, name: bytes, tags: Tags, serializer: Serializer, adopt: bool = False) -> Any:
-        """The value of a copy that may be used, or `ABSENT`. This is all of a local hit."""
-        # The lease comes first: another thread drops copies, and then extends it.
-        if self._until <= (now := self._clock()):
+        """The value of a copy that may be used, or `ABSENT`."""
+        # These come first: another thread drops copies, and then changes them.
+        era, until = self.era, self._until
+        if until <= (now := self.clock()):
             return ABSENT
         copy = self._items.get(name)
         if copy is None or copy.expires <= now:
@@ -134,6 +141,7 @@ class LocalCache:
             return ABSENT
         copy.used = True
         if copy.shared_by is serializer:
+            copy.era, copy.good_until = era, until if until < copy.expires else copy.expires
             return copy.shared
         encoding, fingerprint, payload = copy.value
         value = serializer.read(encoding, fingerprint, payload, adopt)
@@ -141,11 +149,20 @@ class LocalCache:
             self._share(name, copy, value, serializer)
         return value
 
+    def shared_copy(
+        self, name: bytes, tags: Tags, serializer: Serializer
+    ) -> Callable[[], Copy | None] | None:
+        """A weak reference to a copy whose `shared` value is of use to this caller."""
+        copy = self._items.get(name)
+        if copy and copy.shared_by is serializer and copy.tags.covers(tags):
+            return weakref.ref(copy)
+        return None
+
     def version(self) -> ReadVersion | None:
         """None if what is read now is to leave no copy."""
         if self._follow:
             self._follow(self)
-        version = ReadVersion(self._clock(), self._drops)
+        version = ReadVersion(self.clock(), self._drops)
         return version if version.time < self._until else None
 
     def put(
@@ -168,7 +185,7 @@ class LocalCache:
     def drop(self, names: Iterable[bytes]) -> None:
         with self._lock:
             self._drops += 1
-            version, dropped = ReadVersion(self._clock(), self._drops), self._dropped
+            version, dropped = ReadVersion(self.clock(), self._drops), self._dropped
             if self._watches_keys:
                 self._last_tag_drop = version.drops
             for name in (ANY_CHANGE, *names):
@@ -186,17 +203,18 @@ class LocalCache:
                 name, (_, self._forgotten) = dropped.popitem(last=False)
                 if self._watches_keys or not is_entry(name):  # It may apply to any copy.
                     self._forgotten_tag = self._forgotten
+            self.era = object()
 
     def claimed(self) -> None:
         """A claim has just opened the journal, which knows nothing of earlier times."""
-        now = self._clock()
+        now = self.clock()
         if now > self._claimed_at + _JOURNAL_LASTS:
             self.withhold_from_loaders()
         self._claimed_at = now
 
     def withhold_from_loaders(self) -> None:
         """Loaders are to read again what has a copy now."""
-        self._loaders_from = self._clock() + _APART
+        self._loaders_from = self.clock() + _APART
 
     def _is_current(self, copy: Copy) -> bool:
         with self._lock:
@@ -218,7 +236,7 @@ class LocalCache:
         if not within.in_loader():
             return True
         loader, now = context.tracked(), monotonic()
-        age = self._clock() - copy.read_at
+        age = self.clock() - copy.read_at
         if not (self.is_leased and loader and loader.cache is self._cache):
             return False
         if age > _FOR_LOADERS or copy.read_at < self._loaders_from:

@@ -11,7 +11,7 @@ from asynccache._core.invalidator import Invalidator, Site
 from asynccache._core.settings import Settings
 from asynccache._keys.names import Tags
 from asynccache._redis.timeout import SLOWEST_UPLOAD
-from asynccache._store.protocols import NO_DURABLES, Ttl
+from asynccache._store.protocols import MERGED_BYTES, NO_DURABLES, Ttl
 from asynccache._support.errors import CacheError, CacheUnavailable
 from asynccache._support.events import Meter
 from asynccache._support.tasks import in_groups, in_turns
@@ -86,7 +86,7 @@ class Writer:
             if not rows:
                 return [stamp for stamp in stamps if isinstance(stamp, CacheError)]
             # An unanswered write may still land, until the deadline that it carries.
-            size = sum(len(body) for _, body, _, _ in rows)
+            size = max(MERGED_BYTES, sum(len(body) for _, body, _, _ in rows))
             doubt = max(doubt, self._settings.redis_timeout + size / SLOWEST_UPLOAD)
             outcomes = await entries.put(rows)
             unconfirmed.difference_update(

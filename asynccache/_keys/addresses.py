@@ -30,7 +30,12 @@ class Addresses:
     def __init__(self, scheme: KeyScheme) -> None:
         self._scheme = scheme
         self.known: dict[Hashable, Address] = {}
+        self.served: dict[Hashable, Callable[[], Any]] = {}
+        """For some of the known calls, a weak reference to the local copy that answered."""
         self.handle_of: Callable[..., Hashable] = _no_handle
+        self.arity = -1
+        """1 if a call with one positional argument of a `SIMPLE` type has that as its handle."""
+        self._form: tuple[str, Tags] | None = None
         if scheme.inputs is not None:
             parts = [
                 f"({name} if _type_({name}) in _simple_ else _other_({name}))"
@@ -41,23 +46,42 @@ class Addresses:
             scope = {"_type_": type, "_simple_": SIMPLE, "_other_": _other, "_class_": class_of}
             if scope.keys().isdisjoint(scheme.parameters.names):
                 self.handle_of = scheme.parameters.compile(f"({', '.join(parts)})", scope)
+                if scheme.parameters.positional == scheme.parameters.names == scheme.inputs:
+                    self.arity = 1 if len(parts) == 1 else -1
+
+    def forget(self) -> None:
+        self.known.clear()
+        self.served.clear()
+        self._form = None
 
     def work_out(self, args: Arguments, kwargs: Keywords, handle: Hashable = ...) -> Address:
-        scheme = self._scheme
-        values = scheme.values_of(*args, **kwargs)
-        key = scheme.key(values)
-        name, tags = entry_name(key), scheme.tags(values, key)
         if handle is ...:
             handle = self.handle_of(*args, **kwargs)
-        for part in handle if type(handle) is tuple else (handle,):
-            if part is _UNKNOWABLE or (type(part) is str and len(part) > _LONGEST_TEXT):
-                return name, tags, self.work_out
+        parts = handle if type(handle) is tuple else (handle,)
+        is_ids = type(handle) is int or _INT.issuperset(map(type, parts))
+        if is_ids and self._form and self._form[0]:
+            name, tags = entry_name(self._form[0].format(*parts)), self._form[1]
+        else:
+            scheme = self._scheme
+            values = scheme.values_of(*args, **kwargs)
+            key = scheme.key(values)
+            name, tags = entry_name(key), scheme.tags(values, key)
+            if is_ids and not self._form:
+                self._form = scheme.form_for_ints(values), tags
+            for part in parts:
+                if part is _UNKNOWABLE or (type(part) is str and len(part) > _LONGEST_TEXT):
+                    return name, tags, self._work_out_again
         if len(self.known) >= _REMEMBERED:
             self.known.clear()
+            self.served.clear()
         address = self.known[handle] = name, tags, None
         return address
 
+    def _work_out_again(self, args: Arguments, kwargs: Keywords) -> Address:
+        return self.work_out(args, kwargs, _UNKNOWABLE)
 
+
+_INT = frozenset({int})
 _UNKNOWABLE = object()
 _BOOLS = (object(), object())
 """They stand in for False and True, which equal 0 and 1."""

@@ -3,11 +3,12 @@
 import dataclasses
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from datetime import date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
 from typing import Any
@@ -16,7 +17,7 @@ from uuid import UUID
 from asynccache._keys.foreign import foreign_text
 from asynccache._keys.modules import qualified_name as qualified_name
 from asynccache._support.errors import UnstableKey
-from asynccache._support.records import attributes, is_model, is_named_tuple, is_record
+from asynccache._support.records import attributes, is_named_tuple, is_record
 
 SCALARS = (
     str, int, float, bytes, Decimal, Fraction, UUID, date, time, timedelta, PurePath,
@@ -118,20 +119,22 @@ class _Walk:
         self._items = self._text = 0
 
     def identify(self, value: Any, depth: int) -> str:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _LITERALS:
             return repr(value)
-        if issubclass(kind, (str, bytes, bytearray)):
-            self._text += len(value)
-            check_length(self._text)
-            if kind is str or kind is bytes:
-                return ascii(value)
         if kind is list:
             return f"[{','.join(self._each(value, depth))}]"
         if kind is tuple:
             return f"({','.join(self._each(value, depth))})"
         if kind is dict:
             return f"<{','.join(sorted(self._pairs(value, depth)))}>"
+        if name := _model_name(kind):
+            return f"{name}({self._model(value, depth)})"
+        if issubclass(kind, (str, bytes, bytearray)):
+            self._text += len(value)
+            check_length(self._text)
+            if kind is str or kind is bytes:
+                return ascii(value)
         if issubclass(kind, type):
             return f"type({qualified_name(value)})"
         # UUID and path classes differ between drivers and Python versions; their values do not.
@@ -163,9 +166,6 @@ class _Walk:
             return ",".join(self._pairs(value, depth))
         if kind is defaultdict:
             return ",".join(sorted(self._pairs(value, depth)))
-        if is_model(value):
-            given = ",".join(sorted(map(ascii, value.model_fields_set)))
-            return f"{self.identify(attributes(value), depth)}{given}"
         record = is_record(value) if self._foreign else dataclasses.is_dataclass(kind)
         if record and not issubclass(kind, (list, dict, set, deque)):
             return self.identify(attributes(value), depth)
@@ -177,16 +177,32 @@ class _Walk:
             return self.identify(text, depth)
         raise NoIdentity(kind)
 
+    def _model(self, value: Any, depth: int) -> str:
+        given = ",".join(sorted(map(ascii, value.__pydantic_fields_set__)))
+        return f"<{','.join(sorted(self._pairs(attributes(value), depth)))}>{given}"
+
     def _each(self, values: Collection[Any], depth: int) -> list[str]:
         self._enter(values, depth)
-        if _LITERALS.issuperset(map(type, values)):
+        if len(values) > 8 and _LITERALS.issuperset(map(type, values)):
             return list(map(repr, values))
-        return [self.identify(value, depth + 1) for value in values]
+        return self._texts(values, depth + 1)
 
-    def _pairs(self, items: Mapping[Any, Any], depth: int) -> list[str]:
+    def _pairs(self, items: Mapping[Any, Any], depth: int) -> Iterator[str]:
         self._enter(items, depth)
-        identify = self.identify
-        return [f"{identify(k, depth + 1)}:{identify(v, depth + 1)}" for k, v in items.items()]
+        keys, values = self._texts(items, depth + 1), self._texts(items.values(), depth + 1)
+        return map(":".join, zip(keys, values))  # noqa: B905
+
+    def _texts(self, values: Iterable[Any], depth: int) -> list[str]:
+        texts, length = [], 0
+        for value in values:
+            if (kind := type(value)) is str and (length := length + len(value)) <= MAX_TEXT:
+                texts.append(ascii(value))
+            else:
+                texts.append(repr(value) if kind in _LITERALS else self.identify(value, depth))
+        self._text += length
+        if self._text > MAX_TEXT:
+            check_length(self._text)
+        return texts
 
     def _enter(self, container: Collection[Any], depth: int) -> None:
         self._items += len(container)
@@ -194,6 +210,12 @@ class _Walk:
             raise TooLarge(f"contains itself or is nested more than {MAX_DEPTH} deep")
         if self._items > MAX_ITEMS:
             raise TooLarge(f"has more than {MAX_ITEMS:,} items")
+
+
+@lru_cache(1024)
+def _model_name(kind: type) -> str:
+    """Empty unless it is a pydantic model."""
+    return qualified_name(kind) if hasattr(kind, "__pydantic_fields_set__") else ""
 
 
 def _scalar(value: Any) -> str:

@@ -156,6 +156,26 @@ class KeyScheme:
                 return [f"{before}{id}{after}" for id in ids]
         return [key(own) for own[index] in ids]
 
+    def form_for_ints(self, values: Sequence[Any]) -> str:
+        """For `str.format`: the key of any call whose `inputs` are ints, as those of this one are.
+
+        It is empty where that is not so simple, or such calls differ in their tags.
+        """
+        own, inputs = list(values), self.inputs or []
+        settled = all(int in declared.settled for _, _, declared in self._spelled)
+        for number, name in enumerate(inputs):
+            own[self.names.index(name)] = _STAND_IN * (number + 2)
+        if not settled or not self.whole.issuperset(inputs) or self.keywords:
+            return ""
+        if self.tags(own, key := self.key(own)) is not self._fixed_tags:
+            return ""
+        form = key.replace("{", "{{").replace("}", "}}")
+        for number in range(len(inputs)):
+            if form.count(text := str(_STAND_IN * (number + 2))) != 1:
+                return ""
+            form = form.replace(text, f"{{{number}}}")
+        return form
+
     def _automatic_key(self, values: Sequence[Any]) -> str:
         parts = [
             str(value) if type(value := values[index]) is int else identify_argument(name, value)

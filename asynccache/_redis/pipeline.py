@@ -26,6 +26,9 @@ _CROWD = 32
 which takes a few turns of the loop, and those must not each last as long as the whole crowd.
 Later slices grow, since on a busy loop every turn is long."""
 
+_ALONE = 4
+"""After this many reads in a row that nothing joined, the next does not wait for its turn's end."""
+
 _SAMPLE = pack_command((b"TIME",)) + pack_command((b"INFO",))
 
 
@@ -61,6 +64,7 @@ class Pipeline:
         self._loaded: set[Script] = set()
         self._changes = 0
         """The breaker's count of new primaries, when this connection last agreed with it."""
+        self._lone_reads = 0
         self._closed = False
 
     def read(self, prefix: bytes, key: bytes, others: Values) -> asyncio.Future[Reply]:
@@ -80,7 +84,7 @@ class Pipeline:
         if key not in keys:
             keys[key] = None
             batch.room -= 1
-        if batch.room <= 0:
+        if batch.room <= 0 or (self._lone_reads >= _ALONE and not self._sent):
             self._close_batch()
         return future
 
@@ -279,6 +283,8 @@ class Pipeline:
                 for future in read.readers:
                     fail(future, error)
                 continue
+            is_alone = len(read.readers) == 1 and not (self._sent or self._queued)
+            self._lone_reads = self._lone_reads + 1 if is_alone else 0
             values, server = dict(zip(read.keys, found, strict=True)), self.server
             reply = Reply(values, server.now(), server.epoch, server.promoted)
             crowd = len(read.readers) > len(found) + _CROWD and None in found

@@ -62,6 +62,9 @@ Ttl: TypeAlias = tuple[float, float]
 Put: TypeAlias = tuple[bytes, bytes, Ttl, bytes | None]
 """A name, a body, its ttl, and the head that must be there, or None to write regardless."""
 
+MERGED_BYTES = 64 * 1024
+"""Small writes are sent together up to this size, and so have the deadline of one that large."""
+
 Delete: TypeAlias = tuple[bytes, bytes | None]
 """A name, and which durable values go too. None is all. Otherwise it is joined identities, as
 earlier deletes returned them, so `NO_DURABLES` spares all. An identity tells a value from later
@@ -82,12 +85,12 @@ class EntryStore(Protocol):
     ) -> Sequence[Reply | CacheError]:
         """For each entry, a reply that holds it and its tags."""
 
-    async def stamp(
+    def stamp(
         self, names: Sequence[bytes], tags: Sequence[Tags], keep: float
-    ) -> list[bytes | CacheError]:
+    ) -> Awaitable[list[bytes | CacheError]]:
         """For each entry, its tags' joined versions. Creates tags, and has them last `keep`."""
 
-    async def put(self, rows: Sequence[Put]) -> list[bool | CacheError]:
+    def put(self, rows: Sequence[Put]) -> Awaitable[list[bool | CacheError]]:
         """Write entries and revoke their leases. False where the head differs."""
 
     async def increment(self, name: bytes, by: int, found: bytes, wanted: bytes) -> int | None:

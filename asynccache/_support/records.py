@@ -48,7 +48,8 @@ def attributes(value: Any) -> dict[str, Any]:
     names = field_names(kind) or ()
     held: dict[str, Any]
     if is_model(value):
-        held = vars(value) | (value.__pydantic_extra__ or {}) | (value.__pydantic_private__ or {})
+        held = value.__dict__ | (value.__pydantic_extra__ or {})
+        held |= value.__pydantic_private__ or {}
     else:
         held = {name: getattr(value, name) for name in names if hasattr(value, name)}
         if hasattr(kind, "__attrs_attrs__"):  # Its other slots hold what it has computed.
@@ -57,7 +58,7 @@ def attributes(value: Any) -> dict[str, Any]:
             state: Any = object.__getstate__(value)  # The instance's dict, its slots, or both.
             own, slots = state if isinstance(state, tuple) else (state, None)
             held |= (own or {}) | (slots or {})
-    for name in held.keys() - set(names):
+    for name in held.keys() - names:
         if name == CACHED_HASH or is_derived(kind, name):
             del held[name]
     return held

@@ -22,7 +22,7 @@ from asynccache._support.errors import CacheError, CacheUnavailable
 from asynccache._support.tasks import Tasks, resolve
 
 _ANNOUNCE = registry_script("tier_announce")
-_CLOSED = CacheUnavailable("The cache was closed before other processes had dropped their copies")
+CLOSED: CacheError = CacheUnavailable("The cache was closed before this change was confirmed")
 
 Request = tuple[Sequence[bytes], asyncio.Future[CacheError | None]]
 
@@ -44,7 +44,9 @@ class _Announcement:
 class Announcer:
     """One loop's. The changes of one turn share an announcement."""
 
-    def __init__(self, registry: Registry, topics: Topics, listen: Callable[[], None]) -> None:
+    def __init__(
+        self, registry: Registry, topics: Topics, tasks: Tasks, listen: Callable[[], None]
+    ) -> None:
         """`listen` subscribes to `channel`."""
         self._id = os.urandom(8).hex().encode()
         self.channel = topics.private(self._id)
@@ -52,7 +54,7 @@ class Announcer:
         self._known = registry.known
         self._topics = topics
         self._listen = listen
-        self._tasks = Tasks(asyncio.get_running_loop())
+        self._tasks = tasks
         self._requests = Batcher(self._tasks, self._announce_all, self._cancelled)
         self._homes = list(registry.homes)
         """The one that answered last is first."""
@@ -98,11 +100,6 @@ class Announcer:
             announcement.heard_all = False
             announcement.wake()
 
-    async def aclose(self) -> None:
-        for task in self._tasks.all():
-            task.cancel()
-        await self._tasks.idle()
-
     def _job(self, home: int, text: bytes) -> Job:
         return self._registry.job(_ANNOUNCE, home, self._known.own, self._topics.holders, text)
 
@@ -121,7 +118,7 @@ class Announcer:
 
     def _cancelled(self, requests: list[Request]) -> None:
         for _, done in requests:
-            resolve(done, _CLOSED)
+            resolve(done, CLOSED)
 
     async def _announce(self, it: _Announcement, number: bytes, names: list[bytes]) -> None:
         ends = await self._send(number, names)

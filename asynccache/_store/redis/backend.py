@@ -1,5 +1,6 @@
 """A namespace on Redis, and one loop's connections to it."""
 
+import asyncio
 import math
 
 from asynccache._redis.batch import Call
@@ -22,6 +23,7 @@ from asynccache._store.redis.partitioned import PartitionedEntries
 from asynccache._store.redis.registry import KnownTiers, Registry
 from asynccache._store.redis.scripts import Channels, Topics, script
 from asynccache._support.events import Check
+from asynccache._support.tasks import Tasks
 
 _PROBE = script(__name__, "probe")
 
@@ -74,11 +76,12 @@ class RedisStore:
         self.listeners: list[Listener] = []
         jobs = Jobs(router, trust_replicas)
         self._registry = Registry(router, jobs, backend.tiers)
-        self._announcer = announcer = Announcer(self._registry, self._topics, self.listen)
+        self._tasks = tasks = Tasks(asyncio.get_running_loop())
+        self._announcer = announcer = Announcer(self._registry, self._topics, tasks, self.listen)
         self.entries = (
-            PartitionedEntries(router, jobs, announcer, channels, trust_replicas)
+            PartitionedEntries(router, jobs, announcer, channels, tasks, trust_replicas)
             if isinstance(router, ClusterRouter)
-            else RedisEntries(router, jobs, announcer, channels)
+            else RedisEntries(router, jobs, announcer, channels, tasks)
         )
         self.journal = RedisJournal(router, jobs, backend.openings)
         self.leases = RedisLeases(jobs, self.journal, channels)
@@ -122,7 +125,9 @@ class RedisStore:
 
     async def aclose(self) -> None:
         self._closed = True
-        await self._announcer.aclose()
+        for task in self._tasks.all():
+            task.cancel()
+        await self._tasks.idle()
         if self._subscription:
             await self._subscription.aclose()
         await self.router.aclose()

@@ -1,7 +1,8 @@
 """Entries and their tags, on one Redis primary."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from itertools import repeat
+from operator import itemgetter
 from typing import Any
 from zlib import crc32
 
@@ -18,11 +19,13 @@ from asynccache._keys.names import (
 )
 from asynccache._redis.batch import Reply
 from asynccache._redis.router import Router
-from asynccache._store.protocols import NO_DURABLES, Delete, Put
-from asynccache._store.redis.announcer import Announcer
+from asynccache._store.protocols import MERGED_BYTES, NO_DURABLES, Delete, Put
+from asynccache._store.redis.announcer import CLOSED, Announcer
 from asynccache._store.redis.jobs import Columns, Job, Jobs
 from asynccache._store.redis.scripts import Channels, journaled, ttl_columns
+from asynccache._support.batcher import Merger
 from asynccache._support.errors import CacheError, CacheUnavailable
+from asynccache._support.tasks import GROUP, Tasks
 
 _PUT = journaled(__name__, "leases", "put", late=True, stores=True)
 _INCREMENT = journaled(__name__, "leases", "increment", late=True, stores=True)
@@ -30,16 +33,22 @@ _DELETE = journaled(__name__, "leases", "tags", "delete")
 _LOG = journaled(__name__, "journal_log")
 
 _LATE = "A write reached Redis after its deadline"
+_body_of = itemgetter(1)
+
+_Stamp = tuple[bytes, Tags, float]
 
 
 class RedisEntries:
     def __init__(
-        self, router: Router, jobs: Jobs, announcer: Announcer, channels: Channels
+        self, router: Router, jobs: Jobs, announcer: Announcer, channels: Channels, tasks: Tasks
     ) -> None:
         self.read = router.read
         self._jobs = jobs
         self._announcer = announcer
         self._channels = channels
+        self._stamps = Merger[_Stamp, bytes | CacheError](tasks, self._stamp, CLOSED)
+        self._puts = Merger[Put, bool | CacheError](tasks, self._put, CLOSED)
+        self._deletes = Merger[Delete, bytes | CacheError](tasks, self._delete_and_announce, CLOSED)
 
     async def read_many(
         self, names: Sequence[bytes], tags: Sequence[Tags]
@@ -52,12 +61,22 @@ class RedisEntries:
         except CacheError as error:
             return [error] * len(names)
 
-    async def stamp(
+    def stamp(
         self, names: Sequence[bytes], tags: Sequence[Tags], keep: float
-    ) -> list[bytes | CacheError]:
-        return (await self._jobs.stamp(names, tags, repeat(keep)))[0]
+    ) -> Awaitable[list[bytes | CacheError]]:
+        # An entry may have a thousand tags, and a script must stay short.
+        weight = len(tags[0].names) * len(tags) // 4
+        return self._stamps.run([*zip(names, tags, repeat(keep))], weight)
 
-    async def put(self, rows: Sequence[Put]) -> list[bool | CacheError]:
+    async def _stamp(self, rows: Sequence[_Stamp]) -> list[bytes | CacheError]:
+        names, tags, keeps = zip(*rows, strict=True)
+        return (await self._jobs.stamp(names, tags, keeps))[0]
+
+    def put(self, rows: Sequence[Put]) -> Awaitable[list[bool | CacheError]]:
+        size = sum(map(len, map(_body_of, rows)))
+        return self._puts.run(rows, size * GROUP // MERGED_BYTES + 1)
+
+    async def _put(self, rows: Sequence[Put]) -> list[bool | CacheError]:
         names, bodies, ttls, heads = zip(*rows, strict=True)
         guards = [b"" if head is None else b"=" + head for head in heads]
         args: Columns = [*ttl_columns(ttls), guards, bodies]
@@ -81,6 +100,10 @@ class RedisEntries:
         return None if total is None else int(total)
 
     async def delete(self, rows: Sequence[Delete]) -> list[bytes | CacheError]:
+        await self._puts.outlast_cancelled()  # One that is sent again must not follow its undoing.
+        return await self._deletes.run(rows)
+
+    async def _delete_and_announce(self, rows: Sequence[Delete]) -> list[bytes | CacheError]:
         return await self._announcer.reach([name for name, _ in rows], await self._delete(rows))
 
     async def _delete(self, rows: Sequence[Delete]) -> list[bytes | CacheError]:

@@ -20,7 +20,7 @@ from asynccache._store.redis.scripts import Channels, journaled, millis, script
 from asynccache._store.versions import distrusted, is_trusted
 from asynccache._support.clock import monotonic
 from asynccache._support.errors import CacheError, CacheUnavailable
-from asynccache._support.tasks import in_groups
+from asynccache._support.tasks import Tasks, in_groups
 
 _SWEEP = journaled(__name__, "tags", "tag_sweep")
 _ANNOUNCE = script(__name__, "leases", "tag_swept")
@@ -35,9 +35,10 @@ class PartitionedEntries(RedisEntries):
         jobs: Jobs,
         announcer: Announcer,
         channels: Channels,
+        tasks: Tasks,
         trust_replicas: bool,
     ) -> None:
-        super().__init__(router, jobs, announcer, channels)
+        super().__init__(router, jobs, announcer, channels, tasks)
         self._trust_replicas = trust_replicas
         self._cluster = router
         self.read = self._read
