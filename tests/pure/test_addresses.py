@@ -76,6 +76,25 @@ def test_a_remembered_address_equals_a_worked_out_one(function, options, values)
     assert addresses.known
 
 
+@pytest.mark.parametrize("annotation", [int, str, bool, Level, float, int | str])
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({}, {"key": "{{0}}:{b}:{a}"}, {"key": "{a}-{b}"}, {"key": "{a}:{b}:{a}"}),
+        *({"key": "{a.real}:{b.denominator}"}, {"tags": ["t"]}, {"tags": ["t:{a}"]}),
+        *({"key": "x" * 195 + ":{a}:{b}"}, {"ignore": ["a"]}, {"ignore": ["a"], "tags": ["{a}"]}),
+    ],
+    ids=lambda options: str(options)[-30:],
+)
+def test_the_form_for_ints_gives_what_would_be_worked_out(options, annotation):
+    parameters = Parameters("m.f", inspect.signature(lambda b, a: 0))
+    given = {"key": None, "tags": (), "ignore": (), "vary": {}} | options
+    scheme = KeyScheme("m.f", parameters, **given, annotation=lambda _: annotation)
+    addresses = Addresses(scheme)
+    for args in [(5, 7), (0, 1), (1, 0), (-3, 2**70), (12, 12)]:
+        assert look_up(addresses, *args) == worked_out(scheme, *args)
+
+
 @pytest.mark.parametrize(
     "function",
     [lambda *a: 0, lambda a, *b, **c: 0, lambda _type_, _simple_=0: 0, lambda type, bind=0: 0],
