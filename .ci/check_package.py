@@ -24,6 +24,9 @@ def main() -> None:
             run("uv", "venv", "--quiet", name, cwd=work)
             run("uv", "pip", "install", "--quiet", "--python", python, source, cwd=work)
             run(python, "-I", CHECKOUT / ".ci" / "use_package.py", server.url, name, cwd=work)
+        print("With the django extra", flush=True)
+        run("uv", "pip", "install", "--quiet", "--python", python, f"{wheel}[django]", cwd=work)
+        run(python, "-I", CHECKOUT / ".ci" / "use_django.py", server.url, cwd=work)
 
 
 if __name__ == "__main__":

@@ -99,7 +99,8 @@ class Link:
 
     def enclose(self) -> None:
         """Autocommit is Django's default, so most calls of `save()` have no transaction."""
-        if self.in_compiler and self.autocommits() and not self._has_table_locks:
+        is_alone = not (self._has_table_locks or self.db.allow_thread_sharing)
+        if self.in_compiler and is_alone and self.autocommits():
             run(self, "BEGIN")
             self._is_enclosed = True
 

@@ -20,7 +20,7 @@ from asgiref.sync import async_to_sync
 from django.core.cache import CacheKeyWarning, InvalidCacheBackendError, caches
 from django.core.cache import cache as default
 from django.core.cache.backends.redis import RedisCache
-from django.db import transaction
+from django.db import connections, transaction
 from django.http import HttpResponse
 from django.template import Context, Template
 from django.test import Client, override_settings
@@ -479,6 +479,18 @@ def test_rows_of_a_savepoint_that_is_rolled_back(backend, rows):
     with transaction.atomic():
         assert backend.get_or_set("loaded", undone) == 7 and backend.get("set") is None
     assert backend.get_many(["set", "loaded"]) == {}
+
+
+@pytest.mark.parametrize("commits", [True, False])
+def test_a_value_waits_for_every_database_that_was_written(backend, other, rows, commits):
+    with transaction.atomic():
+        task = Task.objects.create(tenant_id=1)
+        with transaction.atomic("second"):
+            connections["second"].cursor().execute(f"CREATE TABLE t{commits} (n)")
+            backend.set("k", task)
+        assert backend.get("k") == task and other.get("k") is None
+        transaction.set_rollback(not commits)
+    assert other.get("k") == (task if commits else None)
 
 
 def test_what_is_no_copy_of_rows_is_written_at_once_and_stays(backend, other, rows):

@@ -4,16 +4,18 @@ import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from uuid import UUID
 
 import pytest
 from asgiref.sync import async_to_sync
-from django.db import IntegrityError, connection, transaction
+from django.db import IntegrityError, OperationalError, connection, transaction
 from django.db.models import F
 from django.db.transaction import TransactionManagementError
 from django.test.utils import CaptureQueriesContext
 
 from asynccache import Cache, untracked
+from asynccache._sql.writes import Execution
 from asynccache.django import track
 from asynccache.testing import sandbox
 from tests.django_site.project import Probe, cache, elsewhere, only_on, rows, sql
@@ -251,6 +253,56 @@ def test_a_save_goes_by_the_row_and_not_by_the_old_object(probe):
     probe.reloaded()
     task.save()
     assert probe.reloaded() == ONE | TENANTS
+
+
+def test_nobody_moves_a_row_between_the_reading_of_its_keys_and_its_save(probe, monkeypatch):
+    def try_to_move():
+        limit = {
+            "sqlite": "PRAGMA busy_timeout = 0",
+            "postgresql": "SET lock_timeout = 1",
+            "mysql": "SET innodb_lock_wait_timeout = 1",
+        }
+        sql(limit[connection.vendor])
+        with pytest.raises(OperationalError):
+            sql("UPDATE site_task SET tenant_id = 2")
+
+    found, attempts = Execution.found, []
+    monkeypatch.setattr(
+        Execution, "found", lambda *args: (found(*args), attempts.append(elsewhere(try_to_move)))
+    )
+    save(n=7)
+    assert attempts and probe.reloaded() >= ONE
+
+
+@only_on("sqlite")
+def test_it_meets_sqlalchemy(cache, tracked):
+    import sqlalchemy as sa
+
+    from asynccache.sqlalchemy import track as track_sqlalchemy
+
+    engine, metadata = (
+        sa.create_engine(f"sqlite:///{connection.settings_dict['NAME']}"),
+        sa.MetaData(),
+    )
+    tasks = sa.Table("site_task", metadata, autoload_with=engine)
+
+    def run(statement):
+        with engine.begin() as theirs:
+            result = theirs.execute(statement)
+            return result.scalar() if result.returns_rows else None
+
+    end = track_sqlalchemy(metadata, cache)
+    try:
+        theirs = partial(run, sa.select(tasks.c.n).filter_by(tenant_id=2))
+        probe = Probe(cache, ours=numbers(tenant=1), theirs=theirs)
+        probe.reloaded()
+        run(tasks.update().filter_by(id=1).values(n=7))
+        assert probe.reloaded() == {"ours"}
+        Task.objects.filter(id=2).update(n=7)
+        assert probe.reloaded() == {"theirs"}
+    finally:
+        end()
+        engine.dispose()
 
 
 def test_a_commit_during_a_load_wins(cache, tracked):

@@ -26,7 +26,7 @@ if os.environ.get("ASYNCCACHE_TEST_DRIVER") == "psycopg2":
 
 settings.configure(
     ALLOWED_HOSTS=["testserver"],
-    DATABASES={"default": DATABASE},
+    DATABASES={"default": DATABASE, "second": _SQLITE | {"NAME": ":memory:"}},
     DEFAULT_AUTO_FIELD="django.db.models.BigAutoField",
     INSTALLED_APPS=["django.contrib.sessions", "tests.django_site"],
     LOGGING_CONFIG=None,

@@ -75,6 +75,15 @@ def test_each_drivers_placeholders(style, placeholder, parameters):
     assert read(sql, parameters, "postgres", style) == "t:id=7"
 
 
+def test_an_insert_from_arrays():
+    sql = "INSERT INTO t (id, k, code) SELECT * FROM UNNEST((?)::bigint[], (?)::{}[], (?)::text[])"
+    values = [1, 2], [3, None], ["a", "too long"]
+    assert shown(execution(sql.format("int"), values, dialect="postgres").tags()) == (
+        "code? id=1 id=2 k=3"
+    )
+    assert "k?" in shown(execution(sql.format("real"), values, dialect="postgres").tags())
+
+
 def test_postgres_lists_and_renamed_columns():
     assert read("SELECT 1 FROM t WHERE k = ANY(%s)", [[1, 2]], "postgres") == "t:k=1 t:k=2"
     assert read("SELECT 1 FROM t AS a (k, id) WHERE a.id = 1", (), "postgres") == "t:any"
