@@ -25,7 +25,7 @@ from asynccache._api.decorate import Recipe
 from asynccache._api.hints import with_hints
 from asynccache._api.invalidating import Invalidating
 from asynccache._api.lifetime import Lifetime
-from asynccache._api.options import CacheOptions, Ttl, Url
+from asynccache._api.options import CacheOptions, StaleOn, Ttl, Url
 from asynccache._api.signatures import BatchDecorator, Decorator, Shares
 from asynccache._api.templates import KeyTemplate
 from asynccache._bloom.filter import BloomFilter, Source
@@ -166,6 +166,8 @@ class Cache:
         tags: Iterable[str] = (),
         stale_for: Duration = 0,
         stale_if_error: Duration = 0,
+        stale_on: StaleOn = None,
+        soft_timeout: Duration | None = None,
         none_ttl: Duration = 60,
         jitter: float = 0.1,
         exists: Callable[..., bool | Awaitable[bool]] | None = None,
@@ -186,6 +188,9 @@ class Cache:
             tags: Templates of tags, for `invalidate_tags`.
             stale_for: How long after expiry the old value is served while one refresh runs.
             stale_if_error: How long after expiry the old value is served if its reload fails.
+            stale_on: Which errors the old value stands in for: classes, or a function of the error.
+                By default all but an answer of "no", such as 401 or 404, which ends the old value.
+            soft_timeout: How long a caller waits for a reload before it takes the old value.
             none_ttl: How long a `None` result is kept.
             jitter: The largest fraction by which each entry's `ttl` is shortened at random.
             exists: Asked on a miss, with the call's arguments; false makes the result `None`.
@@ -199,7 +204,9 @@ class Cache:
             shares: Another cached function, or a list of them, whose entries this one uses too.
         """
         recipe = Recipe.checked(
-            options.check_expiry(ttl, none_ttl, jitter, stale_for, stale_if_error),
+            options.check_expiry(
+                ttl, none_ttl, jitter, stale_for, stale_if_error, stale_on, soft_timeout
+            ),
             *(
                 key,
                 ignore,
@@ -228,6 +235,8 @@ class Cache:
         tags: Iterable[str] = (),
         stale_for: Duration = 0,
         stale_if_error: Duration = 0,
+        stale_on: StaleOn = None,
+        soft_timeout: Duration | None = None,
         none_ttl: Duration = 60,
         jitter: float = 0.1,
         exists: Callable[..., list[bool] | Awaitable[list[bool]]] | None = None,
@@ -245,7 +254,9 @@ class Cache:
         function leaves out is cached as absent. The other options are those of `cached`.
         """
         recipe = Recipe.checked(
-            options.check_expiry(ttl, none_ttl, jitter, stale_for, stale_if_error),
+            options.check_expiry(
+                ttl, none_ttl, jitter, stale_for, stale_if_error, stale_on, soft_timeout
+            ),
             checks.text("key", key),
             *(ignore, vary, tags, exists, fallback, codec, detach, load_timeout, compress, shares),
             over=checks.text("over", over),
@@ -262,6 +273,8 @@ class Cache:
         tags: Iterable[str] = (),
         stale_for: Duration = 0,
         stale_if_error: Duration = 0,
+        stale_on: StaleOn = None,
+        soft_timeout: Duration | None = None,
         none_ttl: Duration = 60,
         jitter: float = 0.1,
         exists: Callable[[], bool | Awaitable[bool]] | None = None,
@@ -283,7 +296,9 @@ class Cache:
             loader,
             serializer_for(type, codec),
             self._observers.meter(checks.text("name", name)),
-            options.check_expiry(ttl, none_ttl, jitter, stale_for, stale_if_error),
+            options.check_expiry(
+                ttl, none_ttl, jitter, stale_for, stale_if_error, stale_on, soft_timeout
+            ),
             checks.flag("detach", detach),
             options.check_load_timeout(load_timeout),
             exists,

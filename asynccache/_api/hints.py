@@ -20,7 +20,7 @@ _INSTEAD = {
         "noself": 'ignore=["self"]',
         "serializer coder": 'nothing for standard values and records, or codec="pickle"',
         "early_ttl soft_ttl": "ttl=60, stale_for=30",
-        "exceptions": "stale_if_error=600",
+        "exceptions": "stale_if_error=600, stale_on=(OSError, TimeoutError)",
         "keys_from_attr": 'over="ids", key="product:{ids}"',
         "cache alias endpoint port": 'Cache("redis://localhost:6379/0"), and use its cached',
     }.items()

@@ -3,9 +3,9 @@
 import inspect
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypeAlias, TypedDict, get_args
 
 from asynccache._api.targets import Url as Url
 from asynccache._api.targets import check_url as check_url
@@ -22,6 +22,9 @@ from asynccache._support import checks
 from asynccache._support.checks import Duration
 
 Ttl: TypeAlias = Duration | Callable[[Any], Duration]
+StaleOn: TypeAlias = (
+    type[BaseException] | Sequence[type[BaseException]] | Callable[[Any], bool] | None
+)
 
 
 class CacheOptions(TypedDict, total=False):
@@ -104,17 +107,50 @@ def check_filter(capacity: int, error_rate: float) -> None:
 
 
 def check_expiry(
-    ttl: Ttl, none_ttl: Duration, jitter: float, stale_for: Duration, stale_if_error: Duration
+    ttl: Ttl,
+    none_ttl: Duration,
+    jitter: float,
+    stale_for: Duration,
+    stale_if_error: Duration,
+    stale_on: StaleOn = None,
+    soft_timeout: Duration | None = None,
 ) -> Expiry:
     if inspect.iscoroutinefunction(getattr(ttl, "__func__", ttl)):
         raise TypeError("ttl must be a duration or a plain function; write @cache.cached(ttl=60)")
-    return Expiry(
+    expiry = Expiry(
         ttl if callable(ttl) else checks.seconds("ttl", ttl),
         checks.seconds("none_ttl", none_ttl, zero=True),
         checks.fraction("jitter", jitter),
         checks.seconds("stale_for", stale_for, zero=True, endless=True),
         checks.seconds("stale_if_error", stale_if_error, zero=True, endless=True),
     )
+    if stale_on is not None or soft_timeout is not None:
+        expiry.stale_on, expiry.soft_timeout = (
+            check_stale_on(stale_on),
+            check_soft_timeout(soft_timeout),
+        )
+        if not (expiry.stale_for or expiry.stale_if_error):
+            option = "soft_timeout" if stale_on is None else "stale_on"
+            raise ValueError(f"{option} needs an old value to serve: add stale_if_error=600")
+    return expiry
+
+
+def check_stale_on(value: StaleOn) -> Callable[[BaseException], object] | None:
+    if value is None or (callable(value) and not isinstance(value, type)):
+        if inspect.iscoroutinefunction(value):
+            raise TypeError("stale_on must be a plain function, not an async one")
+        return value
+    kinds = tuple(value) if isinstance(value, list | tuple | set) else get_args(value) or (value,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise TypeError(
+            "stale_on takes exception classes, as in (OSError, TimeoutError), or a function of the "
+            f"error, not {value!r}"
+        )
+    return lambda error: isinstance(error, kinds)
+
+
+def check_soft_timeout(value: Duration | None) -> float:
+    return math.inf if value is None else checks.seconds("soft_timeout", value, zero=True)
 
 
 def check_load_timeout(value: Duration | EllipsisType | None) -> float | None:

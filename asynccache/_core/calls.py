@@ -5,14 +5,16 @@ import os
 import random
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from asynccache._keys.addresses import AddressOf
 from asynccache._keys.binding import Arguments, Keywords
 from asynccache._keys.names import Tags
 from asynccache._store.protocols import Ttl
 from asynccache._support import checks
-from asynccache._support.events import Meter
+from asynccache._support.errors import CacheError, describe
+from asynccache._support.events import Meter, log
+from asynccache._support.refusals import is_refusal
 from asynccache._values.codec import Serializer
 
 
@@ -24,10 +26,30 @@ class Expiry:
     jitter: float = 0.0
     stale_for: float = 0.0
     stale_if_error: float = 0.0
+    stale_on: Callable[[BaseException], object] | None = None
+    soft_timeout: float = math.inf
+    ends_if_private: ClassVar[bool] = False
+    """A private result ends the old value, as any other answer does."""
+
+    def stale_for_of(self, value: Any) -> float:
+        return self.stale_for
+
+    def stale_if_error_of(self, value: Any) -> float:
+        return self.stale_if_error
+
+    def is_answer(self, error: BaseException) -> bool:
+        """Whether a loader's error is the origin's answer, which no old value may stand in for."""
+        if isinstance(error, CacheError):
+            return False
+        try:
+            return not self.stale_on(error) if self.stale_on else is_refusal(error)
+        except Exception as mistake:
+            log.error("stale_on raised %s, so no old value is served", describe(mistake))
+            return True
 
     def ttl_of(self, value: Any) -> Ttl | None:
         """How long to keep a result, or None if it is not to be stored."""
-        ttl, grace = self.ttl, max(self.stale_for, self.stale_if_error)
+        ttl, grace = self.ttl, max(self.stale_for_of(value), self.stale_if_error_of(value))
         if value is None and self.none_ttl is not None:
             # Never served stale: lookups of made-up ids must not fill the store for long.
             ttl, grace = min(_for_none(ttl) if callable(ttl) else ttl, self.none_ttl), 0.0
@@ -70,6 +92,8 @@ class Policy:
     fallback: Callable[..., Any] | None = None
     compress: bool | None = None
     """None leaves it to the cache."""
+    most_refusals: int = 2
+    """After so many results that it could not have, a caller loads for itself."""
 
 
 class Call:

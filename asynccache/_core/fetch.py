@@ -4,7 +4,7 @@ A single call is a batch of one. `loads.py` decides who claims, loads and fills.
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextvars import copy_context
 from functools import partial
 from itertools import chain
@@ -15,7 +15,7 @@ from asynccache._core.calls import Call, Policy
 from asynccache._core.context import LoadContext
 from asynccache._core.driver import Driver
 from asynccache._core.reads import UNAVAILABLE, Found, Fresh, Stale, tags_in
-from asynccache._core.results import Failed, Loaded, Private
+from asynccache._core.results import Deferred, Failed, Loaded, Private
 from asynccache._core.run import timed_out
 from asynccache._core.waiters import NOTHING, Joins, Waiter
 from asynccache._keys.addresses import AddressOf
@@ -30,6 +30,7 @@ from asynccache._values.codec import ABSENT, Serializer
 T = TypeVar("T")
 
 Answers = dict[bytes, Any]
+GraceOf = Callable[[Any], float]
 
 _STACK_FOR_THE_TABLE = 30
 
@@ -141,7 +142,7 @@ async def _fetch_rest(
     policy = call.policy
     known: Answers = NOTHING
     refreshing: dict[bytes, Tags] = NOTHING
-    if stale := _within(driver, old, policy.expiry.stale_for) if old else NOTHING:
+    if stale := _within(driver, old, policy.expiry.stale_for_of) if old else NOTHING:
         missed = _without(missed, stale)
         refreshing = driver.table.not_loading(call.entries, stale)
     if missed:
@@ -208,8 +209,13 @@ def _waiter(driver: Driver, call: Call, began: int, old: Mapping[bytes, Found]) 
         waiter.context = copy_context()
     if old:
         waiter.reject(old)
-    if policy.fallback or (old and _within(driver, old, policy.expiry.stale_if_error)):
+        spares = _graces(driver, old, policy.expiry.stale_if_error_of)
+        waiter.spares = {name: now + left for name, _, left in spares}
+        waiter.patience = policy.expiry.soft_timeout
+    if policy.fallback or waiter.spares:
         waiter.has_substitute = True
+    if not policy.most_refusals:
+        waiter.joins = Joins.NONE
     if within := _current():
         _descend(_STACK_FOR_THE_TABLE)
         waiter.lender, waiter.is_nested = within.permit_of(driver.cache), True
@@ -226,6 +232,7 @@ def _refresher(
 ) -> Waiter:
     waiter = _waiter(driver, call, began, old)
     waiter.stale, waiter.lender, waiter.context = entries, None, copy_context()
+    waiter.patience = math.inf
     waiter.context.run(context.current.set, None)  # It is no part of an enclosing load.
     return waiter
 
@@ -265,18 +272,25 @@ async def _load(
                     await next_turn()
         elif isinstance(result, Private):
             answers |= result.values
+        elif isinstance(result, Deferred):
+            answers |= {it: found.value for it in names if type(found := old[it]) is Stale}
+            _used_stale(policy, len(names))
     if len(answers) < len(entries):
         answers |= await _recover(driver, waiter, _failures(waiter, entries, answers), old)
     return answers
 
 
 def _failures(waiter: Waiter, entries: Collection[bytes], answers: Answers) -> dict[bytes, Failed]:
-    """Why each entry has no answer, except those that were only being refreshed."""
+    """Why each entry has no answer, except those whose refresh has merely failed."""
     failures = dict.fromkeys(entries, Failed(timed_out(waiter.call.policy, waiter.timeout)))
     for result, names in waiter.answers:
         if isinstance(result, Failed):
             failures |= dict.fromkeys(names, result)
-    return {it: failures[it] for it in entries if it not in answers and it not in waiter.stale}
+    return {
+        name: failure
+        for name, failure in failures.items()
+        if name not in answers and (failure.is_answer or name not in waiter.stale)
+    }
 
 
 async def _recover(
@@ -285,10 +299,10 @@ async def _recover(
     """Answer with expired values or the fallback, where the options allow it. Otherwise raise."""
     policy, answers, unanswered = waiter.call.policy, {}, []
     fallback = None if waiter.forced else policy.fallback
-    stale = _within(driver, old, policy.expiry.stale_if_error)
+    stale = _within(driver, old, policy.expiry.stale_if_error_of)
     policy.meter.count("shed", sum(type(each.error) is Overloaded for each in failures.values()))
     for name, failure in failures.items():
-        if name in stale and type(failure.error) is not Unserializable:
+        if name in stale and not (failure.is_answer or type(failure.error) is Unserializable):
             _used_stale(policy, 1)
             answers[name] = stale[name]
         elif fallback and isinstance(failure.error, Overloaded | LoadTimeout):
@@ -301,13 +315,18 @@ async def _recover(
     return answers
 
 
-def _within(driver: Driver, old: Mapping[bytes, Found], grace: float) -> Answers:
-    """The values that have expired less than `grace` ago."""
-    values, oldest = {}, driver.clock() - grace if grace else math.inf
+def _within(driver: Driver, old: Mapping[bytes, Found], grace_of: GraceOf) -> Answers:
+    return {name: value for name, value, _ in _graces(driver, old, grace_of)}
+
+
+def _graces(
+    driver: Driver, old: Mapping[bytes, Found], grace_of: GraceOf
+) -> Iterator[tuple[bytes, Any, float]]:
+    """The expired values whose grace has not passed, each with the seconds that are left of it."""
+    now = driver.clock()
     for name, found in old.items():
-        if type(found) is Stale and found.expired_at > oldest:
-            values[name] = found.value
-    return values
+        if type(found) is Stale and (grace := grace_of(found.value)) > now - found.expired_at:
+            yield name, found.value, found.expired_at + grace - now
 
 
 def _without(items: dict[bytes, T], names: Collection[bytes]) -> dict[bytes, T]:

@@ -15,7 +15,7 @@ from asynccache._core.invalidator import Invalidator, Site
 from asynccache._core.limiter import LoadLimiter
 from asynccache._core.loads import LoadTable
 from asynccache._core.reads import UNAVAILABLE, Reader
-from asynccache._core.results import Abandoned, Failed, Loaded
+from asynccache._core.results import Abandoned, Failed, Loaded, Private
 from asynccache._core.settings import Settings
 from asynccache._core.shapes import keep_other_shapes
 from asynccache._core.waiters import Load
@@ -195,8 +195,11 @@ class Leases:
                 self._store.listen()
             mode = ClaimMode.FORCE if owner.forced else mode or b""
             heads, stale = owner.heads, owner.stale
+            spares = owner.spares if mode == ClaimMode.MISS else None
             for name, tags in load.entries.items():
                 request = ClaimMode.REFRESH if name in stale else mode
+                if spares and name not in stale and owner.has_old(name, monotonic()):
+                    request = b"b"
                 if request and name in heads:
                     request += heads[name]
                 yield name, tags, token, request
@@ -305,7 +308,7 @@ class Leases:
         confirmed = {name for name, outcome in outcomes.items() if outcome is True}
         failed = {name for name, outcome in outcomes.items() if isinstance(outcome, CacheError)}
         self.release(load, failed)
-        if isinstance(result, Failed) and load.owner.stale and load.leases:
+        if isinstance(result, Failed) and any(_backs_off(load, name) for name in load.leases):
             log.warning("Refreshing %s failed: %s", meter.name, describe(result.error))
         if isinstance(result, Loaded):
             if load.unavailable:
@@ -353,17 +356,36 @@ def _changes_of(load: Load) -> list[bytes]:
 def _release_of(load: Load, name: bytes) -> Release:
     """How to end the lease of an entry for which there is nothing to store."""
     result, (versions, failures) = load.result, load.leases[name]
-    # A result that is not to be stored still replaces the old value.
-    replaces = isinstance(result, Loaded) and not result.degraded
+    backs_off, backoff = _backs_off(load, name), (0, 0.0)
     worth_a_try = isinstance(result, Abandoned) or (
-        isinstance(result, Failed) and not isinstance(result.error, Unserializable)
+        isinstance(result, Failed)
+        and not isinstance(result.error, Unserializable)
+        and (backs_off or not result.private)
     )
     message = Message.RELEASED if worth_a_try else Message.UNSTORABLE
-    backoff = 0, 0.0
-    if name in load.owner.stale and not (replaces or isinstance(result, Abandoned)):
+    if backs_off:
         pause = min(_FIRST_BACKOFF * 2 ** min(failures, 10), _LONGEST_BACKOFF)
         backoff = failures + 1, pause * random.SystemRandom().uniform(0.75, 1)
-    return name, load.tags_of(name), load.token, versions, message, replaces, *backoff
+    return name, load.tags_of(name), load.token, versions, message, _replaces(load, name), *backoff
+
+
+def _replaces(load: Load, name: bytes) -> bool:
+    """Whether the result ends the old value, though it is not stored itself."""
+    owner = load.owner
+    if isinstance(result := load.result, Failed):
+        return result.is_answer and (name in owner.stale or name in owner.spares)
+    if isinstance(result, Private):
+        return load.policy.expiry.ends_if_private and name in owner.heads
+    return isinstance(result, Loaded) and not result.degraded
+
+
+def _backs_off(load: Load, name: bytes) -> bool:
+    """Whether callers who have an old value are to leave the origin alone for a while."""
+    result, owner = load.result, load.owner
+    if isinstance(result, Abandoned) or _replaces(load, name):
+        return False
+    failed = isinstance(result, Failed) and not isinstance(result.error, Unserializable)
+    return name in owner.stale or (failed and name in owner.spares)
 
 
 async def _release_all(requests: list[list[Release]], store: Store) -> None:

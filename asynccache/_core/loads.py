@@ -2,7 +2,8 @@
 
     QUEUED --admitted--> CLAIMING --granted--> RUNNING --finished--> STORING --stored--> DONE
                             |--busy--> WAITING --message or time--> READING --read-----> DONE
-                            '--changed------------------------------^
+                            |--changed------------------------------^
+                            '--backing off-------------------------------------------> DONE
 
 A waiter whom a load does not answer goes round again: it joins or starts another. A claim that has
 several outcomes splits its load, and a batch runs its own part before it waits for the rest.
@@ -26,7 +27,7 @@ from typing import Protocol
 from asynccache._core.context import Reads
 from asynccache._core.limiter import LoadLimiter
 from asynccache._core.reads import Found, Fresh, tags_in
-from asynccache._core.results import Abandoned, Failed, Loaded, Private, Result
+from asynccache._core.results import Abandoned, Deferred, Failed, Loaded, Private, Result
 from asynccache._core.waiters import FIRST, History, Joins, Load, State, Waiter
 from asynccache._keys.names import Tags, is_entry
 from asynccache._store.protocols import Busy, Changed, ClaimMode, Granted, Message
@@ -134,7 +135,7 @@ class LoadTable:
         for load, names in joined.items():
             load.waiters[waiter] = entries if len(names) == len(entries) else names
             waiter.loads[load] = None
-            if waiter.deadline < load.due or waiter.joins_until < load.due:
+            if min(waiter.deadline, waiter.joins_until, waiter.patience) < load.due:
                 load.due = 0
             if load.state is QUEUED:
                 self._limiter.wanted(load, waiter.lender)
@@ -387,6 +388,10 @@ class LoadTable:
             if kind is None:  # Another process refreshes. While this part waits, no hit claims.
                 part.state, part.until = WAITING, self.clock() + _LOOK_AGAIN_AFTER
                 self._send_round(part, [each for each in part.waiters if each is load.owner], FIRST)
+            elif isinstance(outcome, Busy) and not outcome.holders:
+                for waiter in part.waiters:
+                    self._defer(part, waiter, self.clock())
+                self._end(part)
             elif isinstance(outcome, Busy):
                 self._wait(part, outcome, load.heard)
             elif isinstance(outcome, CacheError):
@@ -433,6 +438,8 @@ class LoadTable:
         elif load.state is WAITING:
             if message == Message.UNSTORABLE:
                 load.history = load.history._replace(mode=None)
+                for waiter in load.waiters:
+                    waiter.refusals += 1
             self._read(load)
         elif load.state is RUNNING and load.overtakes and message == Message.STORED:
             self._close(load, load.entries)  # The load that this one overtook has finished first.
@@ -458,6 +465,11 @@ class LoadTable:
         elif waiter.joins_until <= now:
             self._stop_waiting(waiter)
             load.due = 0
+        elif waiter.patience < math.inf and self._loses_patience(load, waiter, now):
+            self._defer(load, waiter, now)
+            self._send_round(load, [waiter], FIRST)
+            if load.state is QUEUED and not load.waiters:
+                self._end(load)
         elif load.state is QUEUED and waiter.has_substitute and not waiter.lender:
             if now > waiter.since + _SHED_AFTER and self._limiter.sheds:
                 self._answer(load, waiter, Failed(self._limiter.overloaded()), load.entries)
@@ -466,6 +478,23 @@ class LoadTable:
                     self._end(load)
         else:
             load.due = min(load.due, waiter.deadline, waiter.joins_until)
+
+    def _loses_patience(self, load: Load, waiter: Waiter, now: float) -> bool:
+        """Whether the waiter is to go with its old values, and leave the load to go on."""
+        if not all(waiter.has_old(name, now) for name in load.waiters[waiter]):
+            return False
+        load.due = 0
+        # A loader would not start without its owner, and may be using something of the owner's.
+        needed = load.state in (CLAIMING, STORING) or (
+            load.state is RUNNING and not load.policy.detach
+        )
+        if needed and waiter is load.owner:
+            return False
+        return now >= min(waiter.since, load.since or now) + waiter.patience
+
+    def _defer(self, load: Load, waiter: Waiter, now: float) -> None:
+        old = {name for name in load.waiters[waiter] if waiter.has_old(name, now)}
+        self._answer(load, waiter, Deferred(), old)
 
     def _check_loader(self, load: Load, now: float) -> None:
         owner, lease = load.owner, self._actions.lease_for(len(load.entries))
@@ -537,9 +566,13 @@ class LoadTable:
     def _share(self, load: Load, result: Result, confirmed: Collection[bytes]) -> None:
         """Answer the waiters that did not run the loader, as far as they may have its result."""
         shared = result.for_others() if isinstance(result, Failed) else result
-        for waiter in load.waiters:
-            if shared is None or isinstance(shared, Private):
-                waiter.refusals += isinstance(shared, Private)
+        for waiter, names in load.waiters.items():
+            if isinstance(result, Failed) and shared is None:
+                # One that has old values goes round to find the back-off, and uses them.
+                covered = all(waiter.has_old(name, self.clock()) for name in names)
+                waiter.refusals += result.private and (result.is_answer or not covered)
+            elif shared is None or isinstance(shared, Private):
+                waiter.refusals += 1
             elif isinstance(shared, Loaded) or load.entries.keys() <= waiter.call.entries.keys():
                 in_time = load.came_in_time(waiter)
                 waiter.refusals += not in_time and waiter.began < load.began  # The data was older.
@@ -607,7 +640,7 @@ class LoadTable:
             return
         if names := waiter.again:
             waiter.again = None
-            if waiter.refusals >= _MOST_ROUNDS:
+            if waiter.refusals >= (waiter.call.policy.most_refusals or 1):
                 waiter.joins, waiter.histories = _NONE, dict.fromkeys(names, History(None))
             self.join(waiter, {name: waiter.call.entries[name] for name in names})
         else:

@@ -44,6 +44,10 @@ class Failed(NamedTuple):
     reads: Reads | None = None
     """A caller may catch the error, and then depends on whatever led to it."""
     degraded: Unstored | None = None
+    private: bool = False
+    """It is `personal` because the loader said so."""
+    is_answer: bool = False
+    """The origin has not failed, but said no. That ends the old value."""
 
     def for_others(self) -> "Failed | None":
         """The failure as it is now, before the runner adds to it. None if it cannot be shared."""
@@ -61,4 +65,10 @@ class Abandoned:
     reads = degraded = None
 
 
-Result: TypeAlias = Loaded | Private | Failed | Abandoned
+class Deferred:
+    """The caller is to use its old value, since the origin is slow or is being left alone."""
+
+    reads = degraded = None
+
+
+Result: TypeAlias = Loaded | Private | Failed | Abandoned | Deferred

@@ -77,7 +77,9 @@ async def run_loader(
         meter.stats.load_errors += 1
         meter.record("load_error", perf_counter() - started, error)
         personal = cancelled or load.expired or inside.private or changed or call.has_changed()
-        return Failed(error, personal, handling, reads=inside.has_read, degraded=inside.degraded)
+        failure = Failed(error, personal, handling, reads=inside.has_read, degraded=inside.degraded)
+        is_answer = not cancelled and policy.expiry.is_answer(error)
+        return failure._replace(private=inside.private, is_answer=is_answer)
     finally:
         load.task = None
         if task and load.expired:

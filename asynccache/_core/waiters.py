@@ -85,6 +85,10 @@ class Waiter:
     """Those entries that another version of the program may have stored, and still wants."""
     stale: Mapping[bytes, Tags] = NOTHING
     """The entries that it only refreshes. It waits for nobody else's load of these."""
+    spares: Mapping[bytes, float] = NOTHING
+    """The entries whose old values it may use if their loads fail, and until when."""
+    patience = math.inf
+    """How long a load may take before it uses an old value instead."""
     forced = False
     """It loads whatever is stored, and takes the leases from their holders."""
     has_substitute = False
@@ -117,6 +121,9 @@ class Waiter:
         self.deadline = now + timeout
         self.loads: dict[Load, None] = {}
         self.answers: list[tuple[Result, Collection[bytes]]] = []
+
+    def has_old(self, name: bytes, now: float) -> bool:
+        return name in self.stale or self.spares.get(name, -math.inf) > now
 
     def reject(self, entries: Mapping[bytes, Found]) -> None:
         """Note what is stored for entries that it has read and cannot use."""

@@ -60,6 +60,10 @@ class Stats:
     """Runs of the loader that raised or timed out."""
     unstored: dict[Unstored, int] = field(default_factory=dict)
     """Results that were not stored, by reason."""
+    bypassed: dict[str, int] = field(default_factory=dict)
+    """On an HTTP route, requests that passed the cache by, for each header or cookie to blame."""
+    split: dict[str, int] = field(default_factory=dict)
+    """On an HTTP route, requests that had a header or cookie in their key, for each of those."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +97,11 @@ _COUNTER = {
 }
 
 
+def _snapshot(stats: Stats) -> Stats:
+    tallies = {name: getattr(stats, name).copy() for name in ("unstored", "bypassed", "split")}
+    return replace(stats, **tallies)
+
+
 class Observers:
     """A cache's counters and callbacks."""
 
@@ -104,10 +113,7 @@ class Observers:
         return self._meters.get(name) or self._meters.setdefault(name, Meter(name, self))
 
     def stats(self) -> dict[str, Stats]:
-        return {
-            name: replace(meter.stats, unstored=meter.stats.unstored.copy())
-            for name, meter in self._meters.copy().items()
-        }
+        return {name: _snapshot(meter.stats) for name, meter in self._meters.copy().items()}
 
     def reset(self) -> None:
         for meter in self._meters.copy().values():

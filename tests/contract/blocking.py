@@ -8,6 +8,7 @@ blocks. Calls made `elsewhere` stay async, so those tests also set one face agai
 import asyncio
 import functools
 import inspect
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -48,6 +49,7 @@ LEFT_OUT = {
         test_other_copies_survive_an_invalidation
         test_nested_calls_are_not_shed
         test_stale_if_error_counts_until_the_reload_fails
+        test_a_late_caller_does_not_wait_for_a_load_that_is_slow_already
         test_wait_for_and_shield_act_for_their_caller test_a_detached_loader_is_another_task
         test_a_lease_is_renewed_for_as_long_as_it_is_held test_each_hand_over_wakes_one_waiter
         test_a_holder_that_blocked_its_loop_knows_by_the_clock
@@ -125,8 +127,9 @@ def _routing(make):
         made, policy = make(helpers, *name), helpers.policy
         if helpers._blocks or not inspect.iscoroutinefunction(made):
             return made
-        # In the caller's thread, as by default, unless the test counts on a background refresh.
-        twin = helpers.blocking(detach=policy.detach and bool(policy.expiry.stale_for))
+        # In the caller's thread, as by default, unless the test counts on a background load.
+        goes_on = bool(policy.expiry.stale_for) or policy.expiry.soft_timeout < math.inf
+        twin = helpers.blocking(detach=policy.detach and goes_on)
         blocking = make(twin, *name)
         return _routed(made, blocking if name else lambda *a, **k: block(blocking(*a, **k)))
 

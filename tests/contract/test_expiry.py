@@ -184,7 +184,12 @@ async def test_stale_if_error_serves_the_old_value_only_on_failure(cache, expire
     assert await outcomes(row() for _ in range(5)) == [1] * 5
     assert total(cache, "stale_hits") == 5
     origin.error = None
-    assert await row() == 2
+
+    async def reloaded():
+        return await row() == 2
+
+    await until(reloaded)
+    assert origin.loads == 2
 
 
 async def test_stale_if_error_covers_a_timeout_and_comes_before_fallback(

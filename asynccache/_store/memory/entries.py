@@ -206,7 +206,8 @@ class MemoryLeases(_Operations):
         *slow_holders, token = tokens.split(b" ")
         held, lease, failures = table.get(row), _Lease([token], tags), 0
         if not isinstance(held, _Lease):
-            if mode == ClaimMode.REFRESH and (pause := table.remaining(row) - BACKOFF_MEMORY) > 0:
+            gives_way = mode in (ClaimMode.REFRESH, b"b")
+            if gives_way and (pause := table.remaining(row) - BACKOFF_MEMORY) > 0:
                 return Busy(b"", pause)
             failures = held or 0
         elif held.holders == slow_holders:

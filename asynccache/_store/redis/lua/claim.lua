@@ -1,10 +1,10 @@
 -- Takes the right to load entries, except where there is no need or someone else has it.
 -- It also opens the journal, which then covers those loads.
 -- KEYS: entries, leases
--- ARGV: lease (ms), back-off memory (ms); tokens, and modes (m, r, f or o) that are each followed
---       by the head of the entry that the caller rejected
--- Returns for each the count of failed refreshes if granted, -1 if the entry has changed, or
--- {holders, remaining ms} if busy.
+-- ARGV: lease (ms), back-off memory (ms); tokens, and modes (m, b, r, f or o) that are each
+--       followed by the head of the entry that the caller rejected
+-- Returns for each the count of failed loads if granted, -1 if the entry has changed, or
+-- {holders, remaining ms} if busy, with no holders during a back-off.
 local function claim(entry, lease, token, request)
   local mode = string.sub(request, 1, 1)
   if mode ~= 'f' then
@@ -25,8 +25,8 @@ local function claim(entry, lease, token, request)
   local remaining, failures = redis.call('PTTL', lease), 0
   if state == 'B' then
     failures = tonumber(holders) or 0
-    if mode == 'r' and remaining > tonumber(ARGV[2]) then
-      return {holders, remaining - ARGV[2]}
+    if (mode == 'r' or mode == 'b') and remaining > tonumber(ARGV[2]) then
+      return {'', remaining - ARGV[2]}
     end
   elseif state and holders == slow_holders then
     state, token = 'W', holders .. ' ' .. token
