@@ -1,132 +1,94 @@
 """A shared HTTP cache in front of an application, on the cache's one read path."""
 
-import time
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Unpack
 
-from asynccache import Cache, LoadTimeout, Overloaded
-from asynccache.asgi._page import Page, PageCodec, cache_status
+from asynccache import Cache
+from asynccache.asgi._lookup import answer
+from asynccache.asgi._names import NameOptions, check_names
+from asynccache.asgi._page import Page, cache_status
+from asynccache.asgi._posts import read_body
 from asynccache.asgi._protocol import (
     App,
     Message,
     Receive,
     Scope,
     Send,
+    adding,
     ask_name,
-    refuse,
     route_path,
 )
 from asynccache.asgi._render import Render
 from asynccache.asgi._request import Request
 from asynccache.asgi._routes import Route, Routes, Rules
 
-_CODEC = PageCodec()
-_SAFE_METHODS = ("GET", "HEAD", "OPTIONS", "TRACE", "QUERY")
-_MOST_LOOKUPS = 4
-"""Enough to follow a `Vary` that itself depends on the request, and no endless chain of them."""
+_SAFE_METHODS = ("OPTIONS", "TRACE", "QUERY")
 
 
 class CacheMiddleware:
     """Caches the responses to GET and HEAD on the listed routes, as a shared cache (RFC 9111).
 
+    A request header that is not known to be harmless is part of the key. A credential, which is
+    also any cookie but those of analytics scripts, bypasses the cache.
+
     Args:
         routes: Maps a path such as `"/products/{id}"` to a TTL, to a `Rule`, or to None, which
             exempts it from a wider pattern.
         max_body_size: A larger response passes through and is not stored.
+        max_request_size: Under a rule with `post`, a larger request passes through.
+        names: `ignore_headers`, `ignore_cookies` and `ignore_query` list what is left out of both
+            the key and the render. `key_headers`, `key_cookies` and `key_query` list what is in the
+            key. Each name may be a pattern such as `"utm_*"`.
     """
 
     def __init__(
-        self, app: App, *, cache: Cache, routes: Rules, max_body_size: int = 2**20
+        self,
+        app: App,
+        *,
+        cache: Cache,
+        routes: Rules,
+        max_body_size: int = 2**20,
+        max_request_size: int = 2**16,
+        **names: Unpack[NameOptions],
     ) -> None:
         if not isinstance(cache, Cache):
             raise TypeError(f"cache must be a Cache, not {type(cache).__name__}")
-        if type(max_body_size) is not int or max_body_size < 0:
-            raise ValueError(f"max_body_size must be a number of bytes, not {max_body_size!r}")
         self.app = app
         self._cache = cache
-        self._routes = Routes(routes)
-        self._max_body_size = max_body_size
+        self._max_body_size = _check_size("max_body_size", max_body_size)
+        self._max_request_size = _check_size("max_request_size", max_request_size)
+        common = check_names(names)
+        self._routes = Routes(routes, lambda at, rule: Route(at, rule, common, cache, Render.load))
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if scope["type"] == "http":
-            route, parameters = self._routes.find(route_path(scope))
-            if route and scope["method"] in ("GET", "HEAD"):
-                return await self._read(route, parameters, Request(scope), receive, send)
-            if route and scope["method"] not in _SAFE_METHODS:
-                return await self._write(route.path_tags(parameters), scope, receive, send)
-        return await self.app(scope, receive, send)
+        if scope["type"] != "http" or not (route := self._routes.find(route_path(scope))):
+            return await self.app(scope, receive, send)
+        method, body = scope["method"], None
+        if route.rule.post and method in ("POST", "QUERY"):
+            body, receive = await read_body(scope, receive, self._max_request_size)
+            body = body if body is not None and route.rule.post(body) is True else None
+        if body is None and method != "GET" and method != "HEAD":
+            if method in _SAFE_METHODS:
+                return await self.app(scope, receive, send)
+            return await self._write(route.path_tags(scope), scope, receive, send)
 
-    async def _read(
-        self,
-        route: Route,
-        parameters: dict[str, str],
-        request: Request,
-        receive: Receive,
-        send: Send,
-    ) -> None:
-        rule, scope = route.rule, request.scope
-        if request.needs_the_origin():
-            return await self._forward(b"fwd=bypass; detail=request", scope, receive, send)
-        user = await ask_name("user", rule.user, scope) if rule.user else None
-        if user is None and request.has_credentials():
-            return await self._forward(b"fwd=bypass; detail=credentials", scope, receive, send)
-
-        render = Render(self.app, request, receive, send, rule.ttl, self._max_body_size)
-        began = time.time()
-        try:
-            try:
-                page = await self._find(route, route.tags(parameters, user), user, request, render)
-            except (Overloaded, LoadTimeout):
-                if not render.task:
-                    return await refuse(send, 503, "Service Unavailable", retry_after=1)
-                page = None  # The others have stopped waiting for it, but its own client has not.
-            if page:
-                own = page == render.page
-                collapsed = began <= page.rendered_at <= time.time()
-                outcome = b"fwd=miss" if own else b"fwd=miss; collapsed" if collapsed else b"hit"
-                await page.answer(request, send, outcome, aged=not own)
-                if render.page:
-                    await render.finish()
-            elif render.task:
-                await render.pass_through()
-            else:
-                await self._forward(b"fwd=vary-miss; stored=?0", scope, receive, send)
-        finally:
-            await render.abandon()
-
-    async def _find(
-        self, route: Route, tags: list[str], user: str | None, request: Request, render: Render
-    ) -> Page | None:
-        """A page that may answer the request, rendered now if need be.
-
-        The first response for a URL is stored under the URL's key. A request that differs from it
-        in a header named by its `Vary` learns from it which headers count, and looks again under a
-        key that has their values.
-        """
-        key = f"page:{route.name}:{request.identity(user)}"
-        stale_for = route.rule.stale_for
-        vary: set[bytes] = set()
-        for _ in range(_MOST_LOOKUPS):
-            page = await self._cache.get_or_load(
-                key + request.variant(vary),
-                render.load,
-                ttl=_fresh_for,
-                tags=tags,
-                stale_for=stale_for,
-                jitter=0,
-                codec=_CODEC,
-                name=route.name,
-            )
-            if page is None or page == render.page:
-                return page
-            if not page.suits(request):
-                vary.update(page.vary)
-            elif page.never_stale and stale_for:
-                stale_for = 0  # Ask again for a fresh one: only the cache knows if this one is.
-            else:
-                return page
-            if render.task:  # Its refresh failed, and the old page cannot stand in for it.
-                break
-        return None
+        request = Request(scope, route.keying)
+        if body:
+            request.body = body
+        if header := request.for_the_origin:
+            return await self._bypass(route, b"request", [header], scope, receive, send)
+        if route.rule.user:
+            request.user = await ask_name("user", route.rule.user, scope)
+        if request.user is None and (credentials := request.found_credentials()):
+            return await self._bypass(route, b"credentials", credentials, scope, receive, send)
+        if request.splits:
+            route.entries.count_split(request.splits)
+        address = route.address(request)
+        page: Page | None = route.entries.copy(address)
+        if page and not page.differs(request):
+            return await page.answer(request, send, b"hit")
+        render = Render(self.app, route, request, receive, send, self._max_body_size)
+        return await answer(render, address, page)
 
     async def _write(self, tags: list[str], scope: Scope, receive: Receive, send: Send) -> None:
         """A successful unsafe request invalidates its path (RFC 9111, 4.4)."""
@@ -145,14 +107,21 @@ class CacheMiddleware:
             if succeeded:  # Again, because a dependency may commit after the response is sent.
                 await self._cache.invalidate_tags(*tags)
 
-    async def _forward(self, why: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        async def explain(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message = {**message, "headers": [*message.get("headers", ()), cache_status(why)]}
-            await send(message)
+    async def _bypass(
+        self,
+        route: Route,
+        why: bytes,
+        by: Sequence[str],
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+    ) -> None:
+        route.entries.count_bypass(by)
+        status = cache_status(b"fwd=bypass; detail=" + why, by)
+        await self.app(scope, receive, adding([status], send))
 
-        await self.app(scope, receive, explain)
 
-
-def _fresh_for(page: Page) -> float:
-    return page.fresh_for
+def _check_size(option: str, value: int) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{option} must be a number of bytes, not {value!r}")
+    return value

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+from asynccache.asgi._patterns import Pattern
 from asynccache.asgi._protocol import (
     METHOD_OVERRIDES,
     App,
@@ -18,7 +19,6 @@ from asynccache.asgi._protocol import (
     route_path,
     texts,
 )
-from asynccache.asgi._routes import Pattern
 
 if TYPE_CHECKING:
     from asynccache import RateLimiter

@@ -6,149 +6,295 @@ slow client or a background task, holds no lease and keeps no other request wait
 """
 
 import asyncio
+import logging
 
 import anyio
 
 from asynccache import keep_private
-from asynccache.asgi._freshness import Terms, number, terms_of
-from asynccache.asgi._page import Page, cache_status, for_304, make_page
-from asynccache.asgi._protocol import App, Message, Receive, Send, fields_of
+from asynccache.asgi._held import Held
+from asynccache.asgi._page import Page, cache_status, for_304
+from asynccache.asgi._protocol import App, Message, Receive, Send, adding
 from asynccache.asgi._request import Request, session_of
+from asynccache.asgi._routes import Route
 
-_CONDITIONS = (b"if-none-match", b"if-modified-since")
+log = logging.getLogger("asynccache")
+
+_WAIT_FOR_PARTS = 0.1
+"""How long a compressed body with no length has to arrive whole. After that it is a stream."""
+_WAIT_FOR_THE_END = 0.05
+"""How long a stream or a large body that nobody reads has to end by itself."""
+
+
+class ErrorResponse(Exception):
+    """A response with the status 5xx, 408 or 429, as a rule's `stale_on` sees it."""
+
+    def __init__(self, status_code: int) -> None:
+        super().__init__(status_code)
+        self.status_code = status_code
+
+
+class ClientGone(BaseException):
+    """Like a cancellation, it ends a load and has a waiting request take over."""
 
 
 class Render:
+    task: asyncio.Task[None] | None = None
+    page: Page | None = None
+    failure: Exception | None = None
+    alone = False
+    """Its page is not expected to be shareable, so the application may as well answer 304."""
+
+    _personal = False
+    _disconnected = False
+    _gave_body = False
+    _orphaned = False
+    """Its request has ended, and it goes on for the cache's sake."""
+    _answered = False
+    """The client needs nothing more from the application."""
+    _dropped = 0
+    _stopped = False
+    _timer: asyncio.Handle | None = None
+
     def __init__(
-        self, app: App, request: Request, receive: Receive, send: Send, ttl: float, limit: int
+        self, app: App, route: Route, request: Request, receive: Receive, send: Send, limit: int
     ) -> None:
         self._app = app
-        self._request = request
+        self.route = route
+        self.request = request
         self._receive = receive
-        self._send = send
-        self._ttl = ttl
+        self.send = send
         self._limit = limit
-        self._held: list[Message] = []
-        self._size = 0
-        self._length: int | None = None
-        self._terms: Terms | None = None
-        self._had_body = False
-        self._bodiless = request.head
-        self._abandoned = False
-        self.task: asyncio.Task[None] | None = None
-        self.page: Page | None = None
+
+    def another(self) -> "Render":
+        return Render(self._app, self.route, self.request, self._receive, self.send, self._limit)
+
+    # For the cache
 
     async def load(self) -> Page | None:
         """The cache's loader. Any outcome but a shareable page is this request's alone."""
-        scope = self._request.scope
-        # Whatever this client has or wants, the others need the whole page.
-        headers = [header for header in scope["headers"] if header[0].lower() not in _CONDITIONS]
-        self._scope = {**scope, "method": "GET", "headers": headers}
-        self._session = session_of(scope)
-        self._decided, self._released = asyncio.Event(), asyncio.Event()
-        self.task = asyncio.create_task(self._run())
+        if self.failure:  # It stands for another variant too, whose old page may be of use.
+            keep_private()
+            raise self.failure
+        task = self._start()
         try:
             await self._decided.wait()
-        finally:
+        except asyncio.CancelledError:
             self._decided.set()
-            if self.page is None:
-                keep_private()
-        self._hand_back_scope()
-        if self.task.done():
-            self.task.result()
-        return self.page
+            keep_private()
+            if self._orphaned:
+                await self.close()
+            raise
+        if self.route.entries.is_private():  # The application has said so.
+            self.page = None
+        if self._orphaned:
+            self.route.entries.adopt(self._wind_up())
+        if self.page:
+            return self.page
+        if self._disconnected:
+            raise ClientGone
+        keep_private()
+        if (
+            task.done()
+            and not task.cancelled()
+            and isinstance(error := task.exception(), Exception)
+        ):
+            self.failure = error
+        elif (status := self._held.status) >= 500 or status in (408, 429):
+            self.failure = ErrorResponse(status)
+        else:
+            return None
+        raise self.failure
+
+    def _start(self) -> asyncio.Task[None]:
+        request, scope = self.request, self.request.scope
+        # Whatever this client has or wants, the others need the whole page.
+        headers = request.shared_headers(conditions=self.alone)
+        self._changes = {
+            "method": request.method,
+            "headers": headers,
+            "query_string": request.query,
+        }
+        self._scope = {**scope, **self._changes}
+        self._session = session_of(scope)
+        self._held = Held(request, self.route.rule, self._limit)
+        self._decided, self._released = asyncio.Event(), asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self.task = self._loop.create_task(self._run())
+        self.task.add_done_callback(self._ended)
+        return self.task
+
+    # For the request
 
     async def pass_through(self) -> None:
-        """Send what was held, and then the rest as it comes."""
-        while self._held:
-            await self._forward(self._held.pop(0))
-        await self.finish()
+        """Send what was held, and then the rest as it comes. If nothing has run, run it now."""
+        if not self.task:
+            status = cache_status(b"fwd=vary-miss; stored=?0", self.request.splits)
+            return await self._app(self.request.scope, self._receive, adding([status], self.send))
+        self._decided.set()
+        while self._held.messages:
+            await self._forward(self._held.messages.pop(0))
+        return await self._finish()
 
-    async def finish(self) -> None:
-        """Let the application go on to its end, and raise what it raises."""
-        assert self.task
-        self._released.set()
-        await self.task
+    async def answer_with(self, page: Page) -> None:
+        """Answer with a page, which may be this render's, and let the application end."""
+        if not self._decided.is_set():
+            return await page.answer(self.request, self.send, b"hit")
+        self._hand_back_scope()
+        if page == self.page:
+            await page.answer(self.request, self.send, b"fwd=miss", aged=False)
+            return await self._finish()
+        outcome = b"fwd=stale"
+        if isinstance(self.failure, ErrorResponse):
+            outcome += b"; fwd-status=%d" % self.failure.status_code
+        await page.answer(self.request, self.send, outcome)
+        return await self._wind_up()
 
-    async def abandon(self) -> None:
-        """Cancel the application if it still runs. It never outlives its request."""
-        if self.task:
-            self._abandoned = True
-            self._released.set()  # For tasks of the application's that cancelling does not reach.
-            self.task.cancel()
+    async def close(self) -> None:
+        """The request is over. Only a detached render that has yet to give its page outlives it."""
+        if self.route.rule.detach and not (self.task and self._decided.is_set()):
+            self._orphaned = True
+        elif self.task and not self.task.done():
+            self._stop()
             with anyio.CancelScope(shield=True):
                 await asyncio.gather(self.task, return_exceptions=True)
 
-    async def _run(self) -> None:
-        try:
-            await self._app(self._scope, self._watch, self._hold)
-        finally:
-            self._decided.set()
-
-    async def _watch(self) -> Message:
-        message = await self._receive()
-        self._had_body |= bool(message.get("body"))  # Over HTTP/2, no header need announce one.
-        return message
-
-    async def _hold(self, message: Message) -> None:
-        starting = message["type"] == "http.response.start"
-        if self._decided.is_set() or not (starting or self._held):
-            if self._decided.is_set():
-                await self._released.wait()
-            await self._forward(message)  # Early hints, before the start, are not held.
-            return
-        self._held.append(message)
-        if not (self._take_start(message) if starting else self._take_body(message)):
-            self._decided.set()
-            await self._released.wait()
-
-    def _take_start(self, message: Message) -> bool:
-        """True if more is to be held."""
-        message["headers"] = list(message.get("headers", ()))
-        fields = fields_of(message["headers"])
-        self._terms = terms_of(message["status"], fields)
-        self._length = number(fields.get(b"content-length", b""))
-        if self._length is None:
-            # With no length, and no body at hand, it is a stream, whose headers must not wait.
-            asyncio.get_running_loop().call_soon(self._decided.set)
-        fits = (self._length or 0) <= self._limit
-        return bool(self._terms and fits and not message.get("trailers"))
-
-    def _take_body(self, message: Message) -> bool:
-        """True if more is to be held."""
-        if message["type"] != "http.response.body":
-            return False
-        message["body"] = bytes(message.get("body", b""))  # A buffer may be filled again.
-        self._size += len(message["body"])
-        if message.get("more_body"):
-            return self._length is not None and self._size <= self._length
-        complete = self._length in (None, self._size) and self._size <= self._limit
-        # A changed session becomes a cookie further out, where this middleware cannot see it.
-        personal = self._had_body or session_of(self._scope) != self._session
-        if self._terms and complete and not personal:
-            start, *chunks = self._held
-            body = b"".join(chunk["body"] for chunk in chunks)
-            self.page = make_page(
-                self._request, start["status"], start["headers"], body, self._terms, self._ttl
-            )
-        return False
-
-    async def _forward(self, message: Message) -> None:
-        kind = message["type"]
-        if self._abandoned:
-            return
-        if kind == "http.response.start":
-            self._hand_back_scope()
-            status, headers = message["status"], list(message.get("headers", ()))
-            if self._request.already_has(status, headers):  # The application was not asked that.
-                status, headers, self._bodiless = 304, for_304(headers), True
-            headers.append(cache_status(b"fwd=miss; stored=?0"))
-            message = {**message, "status": status, "headers": headers}
-        elif self._bodiless and kind.endswith((".body", ".pathsend", ".zerocopysend")):
-            message = {"type": "http.response.body", "more_body": message.get("more_body", False)}
-        await self._send(message)
-
     def _hand_back_scope(self) -> None:
         """Outer middleware reads what the application left there, such as its route or session."""
-        scope = self._request.scope
-        scope.update(self._scope, method=scope["method"], headers=scope["headers"])
+        if self.task and self._decided.is_set():
+            scope = self.request.scope
+            scope.update(item for item in self._scope.items() if item[0] not in self._changes)
+
+    async def _finish(self) -> None:
+        """Let the application go on to its end, and raise what it raises."""
+        assert self.task
+        self._released.set()
+        try:
+            await asyncio.wait([self.task])
+        except asyncio.CancelledError:
+            self._stop()
+            raise
+        if not (self._stopped and self.task.cancelled()):
+            self.task.result()
+
+    async def _wind_up(self) -> None:
+        """`_finish`, where no client is there for the response or for an exception."""
+        if not self.page:
+            self._drop_the_rest()
+        try:
+            await self._finish()
+        except Exception as error:
+            if error is not self.failure:  # The cache has reported that one.
+                log.warning("Rendering %s raised %s", self.route.name, type(error).__name__)
+
+    def _stop(self) -> None:
+        assert self.task
+        self._stopped = self._answered = True
+        self._released.set()  # For tasks of the application's that cancelling does not reach.
+        self.task.cancel()
+
+    # For the application
+
+    async def _run(self) -> None:
+        await self._app(self._scope, self._watch, self._hold)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._cancel_timer()
+        if task.cancelled() or task.exception():
+            self._decided.set()
+        self._decide()
+
+    def _decide(self) -> None:
+        if self._decided.is_set():
+            return
+        self._decided.set()
+        self._cancel_timer()
+        # A changed session becomes a cookie further out, where this middleware cannot see it.
+        if not (self._personal or session_of(self._scope) != self._session):
+            self.page = self._held.page()
+
+    async def _watch(self) -> Message:
+        """The application's `receive`."""
+        if not self.route.rule.detach:
+            message = await self._receive()
+            if message["type"] == "http.disconnect" and not self._decided.is_set():
+                self._disconnected = True  # The application may now cut its response short.
+                self._decided.set()
+            if self.request.method == "GET":  # Over HTTP/2, no header need announce a body.
+                self._personal |= bool(message.get("body"))
+            return message
+        # A detached render has no client, until its response turns out to be for that one alone.
+        if not self._gave_body:
+            self._gave_body = True
+            return {"type": "http.request", "body": self.request.body, "more_body": False}
+        await self._released.wait()
+        while not self._orphaned and (await self._receive())["type"] != "http.disconnect":
+            pass
+        return {"type": "http.disconnect"}
+
+    async def _hold(self, message: Message) -> None:
+        """The application's `send`."""
+        held = self._held
+        if self._decided.is_set():
+            await self._released.wait()
+            await self._forward(message)
+        elif not held.messages and message["type"] != "http.response.start":
+            if not self._orphaned:
+                await self._forward(message)  # Early hints are not held.
+        elif not held.take(message) or (held.is_whole and not self._may_be_cut_short()):
+            self._decide()
+            await self._released.wait()
+        elif held.length is None and not self._timer:
+            # With no length, and no body at hand, it is a stream, whose headers must not wait.
+            if held.compressed:
+                self._timer = self._loop.call_later(_WAIT_FOR_PARTS, self._decide)
+            else:
+                self._timer = self._loop.call_soon(self._decide)
+
+    def _may_be_cut_short(self) -> bool:
+        """Some middleware ends a stream as usual when it fails, and only then raises the error."""
+        return self._held.length is None and len(self._held.messages) > 2
+
+    async def _forward(self, message: Message) -> None:
+        if self._answered:
+            await self._drop(message)
+        elif message["type"] == "http.response.start":
+            await self._forward_start(message)
+        else:
+            await self.send(message)
+
+    async def _forward_start(self, message: Message) -> None:
+        self._hand_back_scope()
+        request, status = self.request, message["status"]
+        headers, bodiless = tuple(message.get("headers", ())), request.head
+        if request.already_has(status, headers):  # The application may not have been asked that.
+            status, headers, bodiless = 304, for_304(headers), True
+        outcome = cache_status(b"fwd=miss; stored=?0", request.splits)
+        message = {**message, "status": status, "headers": [*headers, outcome]}
+        if bodiless:
+            message.pop("trailers", None)
+        await self.send(message)
+        if bodiless:
+            await self.send({"type": "http.response.body", "body": b""})
+            self._drop_the_rest()
+
+    def _drop_the_rest(self) -> None:
+        """Nobody reads the body. A small one is let be, since background tasks may follow it."""
+        self._answered = True
+        self._cancel_timer()
+        length, held = self._held.length, self._held.messages
+        has_ended = len(held) > 1 and not held[-1].get("more_body")
+        if (length is None or length > self._limit) and not has_ended:
+            self._timer = self._loop.call_later(_WAIT_FOR_THE_END, self._stop)
+
+    async def _drop(self, message: Message) -> None:
+        self._dropped += len(message.get("body", b""))
+        if not message.get("more_body"):
+            self._cancel_timer()
+        elif max(self._dropped, self._held.length or 0) > self._limit and not self._stopped:
+            await asyncio.sleep(
+                _WAIT_FOR_THE_END
+            )  # Or it would be read whole before it is stopped.
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()

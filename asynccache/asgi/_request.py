@@ -1,58 +1,156 @@
 """What a shared cache needs to know of a request: whose it is, and what it asks for."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from hashlib import blake2b
+from urllib.parse import unquote_to_bytes
 
+from asynccache.asgi import _codings
 from asynccache.asgi._freshness import date
+from asynccache.asgi._names import (
+    CACHE_CONTROL,
+    CODINGS,
+    CONDITION,
+    CONTENT,
+    COOKIE,
+    CREDENTIAL,
+    FORWARDED,
+    IGNORED,
+    KEYED,
+    URL,
+    USERS,
+    Keying,
+)
 from asynccache.asgi._protocol import Headers, Scope, fields_of
 
-_CREDENTIAL = re.compile(
-    rb"cookie|auth(?!or$|ority)|token|api[-_]?key|[-_]key$|jwt|session|secret|password|credential"
-    rb"|signature|client[-_]?cert|principal|^(?:x[-_].*|remote[-_])?user(?![-_]agent)"
-)
-"""Matches `Authorization` and `Cookie`, and the likes of `X-API-Key` and `X-Forwarded-User`."""
-
-_FOR_THE_ORIGIN = frozenset({b"range", b"if-match", b"if-unmodified-since", b"transfer-encoding"})
-_REWRITES = tuple(
-    b"x-forwarded-host x-forwarded-port x-forwarded-prefix x-forwarded-proto x-forwarded-scheme "
-    b"x-forwarded-ssl x-http-method x-http-method-override x-method-override x-original-url "
-    b"x-rewrite-url x-script-name".split()
-)
-"""Headers that an application may take for part of the URL, without saying so in `Vary`."""
 _FORWARDED_URL = re.compile(rb"(?:host|proto)=[^;,\n]*", re.IGNORECASE)
+_LENGTHS = (b"content-length", b"transfer-encoding")
+_MOST_NAMES = 8
+_LONGEST_NAME = 50
 
 
 class Request:
-    """Read before the application runs, since that may change the scope."""
+    """Read before the application runs, since that may change the scope.
 
-    def __init__(self, scope: Scope) -> None:
+    Every hit makes one, so what most requests lack is left to the class's defaults.
+    """
+
+    body = b""
+    """That of a POST, once it has been read."""
+    user: str | None = None
+    codings = 0
+    """The set that `Accept-Encoding` has."""
+    conditional = False
+    for_the_origin = ""
+    """A header that a cache must not act on, such as `Range`."""
+    credentials: tuple[str, ...] = ()
+    """The names of those in its headers and cookies."""
+    splits: tuple[str, ...] = ()
+    """The names of the headers and cookies that are in its key."""
+
+    def __init__(self, scope: Scope, keying: Keying) -> None:
         self.scope = scope
-        self.head = scope["method"] == "HEAD"
-        self.fields = fields_of(scope["headers"])
-        self._lines = fields_of(scope["headers"], between=b"\n")
-        """For keys. Frameworks read one of several lines, so two lines are not the same as one."""
+        self._keying = keying
+        self.head = (method := scope["method"]) == "HEAD"
+        self.method = "GET" if self.head else method
+        self.query: bytes = scope.get("query_string", b"")
+        if keying.query is not None and self.query:
+            self.query = _without_ignored(self.query, keying.query)
+        # Values count exactly as they came, line by line, as an application sees them.
+        self._keyed: list[tuple[bytes, bytes]] = []
+        self._cookies: list[bytes] = []
+        """Those that are not ignored."""
+        roles = keying.headers
+        for name, value in scope["headers"]:
+            if (role := roles[name]) <= IGNORED:
+                continue
+            if role == URL:
+                self._keyed.append((name, value))
+            elif role == CODINGS:
+                self.codings |= _codings.accepted(value)
+            elif role == COOKIE:
+                self._take_cookies(value)
+            else:
+                self._take(role, name.lower(), value)
 
-    def needs_the_origin(self) -> bool:
-        """It has a body, asks for a range, or has a condition that a cache must not judge."""
-        fields = self.fields
-        return (
-            not _FOR_THE_ORIGIN.isdisjoint(fields)
-            or fields.get(b"content-length", b"0") != b"0"
-            or b"no-store" in fields.get(b"cache-control", b"").lower()
-        )
+    def _take_cookies(self, line: bytes) -> None:
+        roles = self._keying.cookies
+        for cookie in line.split(b";"):
+            name, has_name, _ = (cookie := cookie.strip()).partition(b"=")
+            if (role := roles[name]) != IGNORED and cookie:
+                self._cookies.append(cookie)
+                self._take(role, b"cookie:" + name if has_name else b"cookie", cookie)
 
-    def has_credentials(self) -> bool:
-        """In a header, or as found by the server or by a middleware outside this one."""
+    def _take(self, role: int, name: bytes, value: bytes) -> None:
+        if role in (KEYED, CREDENTIAL, USERS):
+            label = _label(name[:_LONGEST_NAME])
+            if role != KEYED:
+                self.credentials = _with(label, self.credentials)
+            if role != USERS:
+                self._keyed.append((name, value))
+                self.splits = _with(label, self.splits)
+        elif role == FORWARDED:
+            self._keyed += ((name, part) for part in _FORWARDED_URL.findall(value))
+        elif role == CONDITION and self.method == "GET":
+            self.conditional = True
+        elif role == CONTENT and self.method != "GET":
+            self._keyed += [(name, value)] * (name not in _LENGTHS)
+        elif role == CONTENT:
+            if name in _LENGTHS and value != b"0":
+                self.for_the_origin = _label(name)
+        elif role != CACHE_CONTROL or b"no-store" in value.lower():
+            self.for_the_origin = _label(name)
+
+    def found_credentials(self) -> tuple[str, ...]:
+        """Its own, or else what the server or a middleware outside this one has found."""
+        if self.credentials:
+            return self.credentials
         scope = self.scope
-        user = scope.get("user")
-        return bool(
-            any(map(_is_credential, self.fields))
-            or (user is not None and getattr(user, "is_authenticated", True))
-            or session_of(scope)
-            or (scope.get("extensions") or {}).get("tls", {}).get("client_cert_chain")
+        if (user := scope.get("user")) is not None and getattr(user, "is_authenticated", True):
+            return ("scope:user",)
+        if "session" in scope and session_of(scope):
+            return ("scope:session",)
+        return ("scope:tls",) if "extensions" in scope and _certificate(scope) else ()
+
+    def identity(self) -> tuple[Hashable, ...]:
+        """The same for two requests only if one page can answer both, `Vary` aside."""
+        scope, keyed = self.scope, self._keyed
+        if len(keyed) > 1:  # Lines of one name keep their order.
+            keyed.sort(key=_name_of)
+        personal = None
+        if self.user is not None:
+            personal = self.user, _certificate(scope), self._keying.accounts or session_of(scope)
+        return (
+            personal,
+            self.method,
+            scope.get("scheme", "http"),
+            None if keyed and b"host" in dict(keyed) else tuple(scope.get("server") or ()),
+            scope.get("root_path", ""),
+            scope["path"],
+            scope.get("raw_path"),
+            self.query,
+            self.body and blake2b(self.body).digest(),
+            *keyed,
         )
+
+    def shared_headers(self, *, conditions: bool = False) -> list[tuple[bytes, bytes]]:
+        """The headers for a render that others may get. What is ignored cannot end up in it."""
+        roles = self._keying.headers
+        left_out = (IGNORED, COOKIE, CODINGS) + (CONDITION,) * (not conditions)
+        headers = [line for line in self.scope["headers"] if roles[line[0]] not in left_out]
+        headers.append((b"accept-encoding", _codings.spelled(self.codings)))
+        if self._cookies:
+            headers.append((b"cookie", b"; ".join(self._cookies)))
+        return headers
+
+    def variant(self, names: Sequence[bytes]) -> str:
+        """The same for two requests only if they agree in these headers. Empty for no names."""
+        if not names:
+            return ""
+        # Frameworks read one of several lines, so two lines are not the same as one.
+        lines = fields_of(self.shared_headers(), between=b"\n")
+        return digest(ascii([(name, lines.get(name)) for name in names]))
 
     def already_has(self, status: int, headers: Headers) -> bool:
         """Whether 304 will do (RFC 9111, 4.3.2).
@@ -60,42 +158,16 @@ class Request:
         Only the application's own date counts: ours would not tell apart two versions from the
         same second.
         """
-        known, since = self.fields.get(b"if-none-match"), self.fields.get(b"if-modified-since")
-        if status != 200 or not (known or since):
+        if status != 200 or not self.conditional:
             return False
-        fields = fields_of(headers)
-        if known:
+        asked, fields = fields_of(self.scope["headers"]), fields_of(headers)
+        if known := asked.get(b"if-none-match"):
             etag = fields.get(b"etag", b"*").removeprefix(b"W/")
             tags = [tag.strip().removeprefix(b"W/") for tag in known.split(b",")]
             return etag in tags or tags == [b"*"]
-        seen, modified = date(since or b""), date(fields.get(b"last-modified", b""))
+        seen = date(asked.get(b"if-modified-since", b""))
+        modified = date(fields.get(b"last-modified", b""))
         return seen is not None and modified is not None and modified <= seen
-
-    def identity(self, user: str | None) -> str:
-        """The same for two requests only if they are for one URL and from one user."""
-        scope, fields = self.scope, self._lines
-        return _digest(
-            user,
-            scope.get("scheme", "http"),
-            # In the case that it came in, since that is how the application sees it.
-            fields.get(b"host") or tuple(scope.get("server") or ()),
-            scope.get("root_path", ""),
-            scope["path"],
-            scope.get("raw_path"),
-            scope.get("query_string", b""),
-            [fields.get(name) for name in _REWRITES],
-            _FORWARDED_URL.findall(fields.get(b"forwarded", b"")),
-        )
-
-    def variant(self, names: Iterable[bytes]) -> str:
-        """The same for two requests only if they agree in these headers. Empty for no names."""
-        values = [(name, self._lines.get(name)) for name in sorted(names)]
-        return _digest(values) if values else ""
-
-
-@lru_cache(maxsize=256)
-def _is_credential(name: bytes) -> bool:
-    return bool(_CREDENTIAL.search(name))
 
 
 def session_of(scope: Scope) -> str:
@@ -104,5 +176,32 @@ def session_of(scope: Scope) -> str:
     return repr(dict(session)) if isinstance(session, Mapping) and session else ""
 
 
-def _digest(*parts: object) -> str:
-    return blake2b(ascii(parts).encode(), digest_size=20).hexdigest()
+def digest(text: str) -> str:
+    return blake2b(text.encode(), digest_size=20).hexdigest()
+
+
+def _certificate(scope: Scope) -> tuple[str, ...]:
+    tls = (scope.get("extensions") or {}).get("tls")
+    chain: Iterable[str] = (tls and tls.get("client_cert_chain")) or ()
+    return tuple(chain)
+
+
+@lru_cache(maxsize=256)
+def _label(name: bytes) -> str:
+    """A name that a client chose, made fit for a header and for a counter."""
+    return re.sub(rb"[^\w.:-]", b"_", name).decode()
+
+
+def _with(label: str, labels: tuple[str, ...]) -> tuple[str, ...]:
+    return labels if label in labels or len(labels) >= _MOST_NAMES else (*labels, label)
+
+
+def _name_of(line: tuple[bytes, bytes]) -> bytes:
+    return line[0].lower()
+
+
+def _without_ignored(query: bytes, roles: Mapping[bytes, int]) -> bytes:
+    def name_of(parameter: bytes) -> bytes:
+        return unquote_to_bytes(parameter.partition(b"=")[0].replace(b"+", b" "))
+
+    return b"&".join(it for it in query.split(b"&") if roles[name_of(it)] != IGNORED)

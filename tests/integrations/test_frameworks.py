@@ -2,6 +2,7 @@
 
 import asyncio
 import types
+from functools import partial
 from typing import Annotated
 
 import django
@@ -27,8 +28,8 @@ from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
 from asynccache.asgi import CacheMiddleware, Rule
-from tests.helpers import Origin, joined, total, until
-from tests.integrations.web import Exchange, client_of, outcome
+from tests.helpers import Origin, joined, settled, total, until
+from tests.integrations.web import Exchange, caching, client_of, outcome
 
 ROUTES = {"/products/{id}": Rule(60, tags=["product:{id}"]), "/login": 60, "/stream": 60}
 
@@ -174,6 +175,62 @@ async def test_compression_and_cors_inside_the_cache_vary_it(cache):
                 assert (response.json(), outcome(response)) == ("x" * 999, expected)
                 assert response.headers["access-control-allow-origin"] == sent["origin"]
                 assert response.headers.get("content-encoding", "identity") == coding
+
+
+@pytest.mark.parametrize("inside", [True, False])
+async def test_compression_works_on_either_side_of_any_middleware(cache, inside, monkeypatch):
+    monkeypatch.setattr("asynccache.asgi._render._WAIT_FOR_PARTS", 60)
+    app, stack = fastapi.FastAPI(), [GZipMiddleware, partial(caching, cache=cache)]
+    app.get("/page")(lambda: "x" * 5000)
+    app.middleware("http")(lambda request, call_next: call_next(request))
+    for wrap in stack if inside else reversed(stack):
+        app = wrap(app)
+    async with client_of(app) as client:
+        for coding in ["gzip", "identity"] * 2:
+            response = await client.get("/page", headers={"accept-encoding": coding})
+            assert response.headers.get("content-encoding", "identity") == coding
+            assert (response.json(), response.headers["etag"][:2]) == ("x" * 5000, "W/")
+    assert (total(cache, "loads"), outcome(response)) == (1 + inside, "hit")
+
+
+@pytest.mark.parametrize("detach", [False, True])
+@pytest.mark.parametrize("build", ["wrapped", on_starlette, on_fastapi, on_litestar, on_django])
+async def test_an_old_page_stands_in_when_the_framework_makes_a_500(
+    build, detach, cache, django_urls, monkeypatch
+):
+    origin, rule = Origin(), Rule(0.01, stale_if_error=60, detach=detach)
+    monkeypatch.setitem(ROUTES, "/products/{id}", rule)
+    if build == "wrapped":
+        inner = fastapi.FastAPI()
+
+        @inner.get("/products/{id}")
+        async def product():
+            return await origin.query()
+
+        app = CacheMiddleware(inner, cache=cache, routes=ROUTES)
+    else:
+        app = build(cache, origin)
+    async with client_of(app) as client:
+        first = await client.get("/products/7")
+        await asyncio.sleep(0.02)
+        origin.error = OSError()
+        second = await client.get("/products/7")
+    assert (second.status_code, second.content, origin.loads) == (200, first.content, 2)
+
+
+@pytest.mark.parametrize("build", [on_starlette, on_fastapi, on_litestar, on_django])
+async def test_a_render_outlives_its_request(build, cache, django_urls, monkeypatch):
+    origin, rule = Origin(), Rule(0.01, stale_if_error=60, soft_timeout=0)
+    monkeypatch.setitem(ROUTES, "/products/{id}", rule)
+    async with client_of(build(cache, origin)) as client:
+        await client.get("/products/7")
+        await asyncio.sleep(0.02)
+        origin.version, rule.ttl = 2, 60
+        origin.hold()
+        assert (await client.get("/products/7")).json()["version"] == 1
+        (await origin.held()).set()
+        await settled(cache)
+        assert ((await client.get("/products/7")).json()["version"], origin.loads) == (2, 2)
 
 
 @pytest.mark.parametrize(("outside", "second"), [(True, "hit"), (False, "fwd=bypass")])

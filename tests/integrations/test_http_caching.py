@@ -8,8 +8,8 @@ import pytest
 
 from asynccache import Cache
 from asynccache.asgi import CacheMiddleware, Rule, _page
-from tests.helpers import joined, total, until
-from tests.integrations.web import Exchange, Site, header, outcome
+from tests.helpers import copied, joined, total, until
+from tests.integrations.web import Exchange, Site, caching, header, outcome, ttl_of
 
 LONG_AGO = "Sun, 06 Nov 1994 08:49:37 GMT"
 
@@ -18,10 +18,6 @@ LONG_AGO = "Sun, 06 Nov 1994 08:49:37 GMT"
 def app(site, cache):
     routes = {"/page": 60, "/products/{id}": Rule(60, tags=["product:{id}"])}
     return CacheMiddleware(site, cache=cache, routes=routes)
-
-
-def ttl_of(response):
-    return int(response.headers["cache-status"].rpartition("ttl=")[2])
 
 
 async def test_a_hit_has_the_status_headers_and_bytes_of_the_miss(app, site):
@@ -163,13 +159,89 @@ async def test_age_counts_from_the_origin(app, site, monkeypatch):
         ({"cache-control": 'x="no-store, max-age=1", max-age=20, max-age=50'}, 20),
         ({"cache-control": "max-age=50", "age": "30"}, 20),
         ({"cache-control": "max-age=20", "expires": "0"}, 20),
-        ({"date": LONG_AGO, "expires": "Sun, 06 Nov 1994 08:49:57 GMT"}, 20),
+        ({"cache-control": "max-age=" + "9" * 5000}, 60),
+        ({"cache-control": "no-store", "cdn-cache-control": "max-age=20"}, 20),
+        ({"expires": "0", "cdn-cache-control": "public, max-age=20"}, 20),
+        ({"expires": "Mon, 03 Mar 2098 10:00:00 GMT"}, 60),
+        ({"expires": "Monday, 03-Mar-64 10:00:00 gmt"}, 60),
+        ({"expires": "Mon Mar  3 10:00:00 2098"}, 60),
+        ({"date": LONG_AGO}, 60),
     ],
 )
 async def test_a_response_can_shorten_its_life_but_not_lengthen_it(app, site, headers, most):
     site.headers = headers
     assert most - 10 <= ttl_of(await Exchange(app)) <= most
     assert outcome(await Exchange(app)) == "hit"
+
+
+@pytest.mark.parametrize("header", ["cache-control", "expires"])
+async def test_a_response_is_as_old_as_its_date(app, site, header):
+    now = time.time()
+    lifetime = {"cache-control": "max-age=950", "expires": formatdate(now + 50, usegmt=True)}
+    site.headers = {"date": formatdate(now - 900, usegmt=True), header: lifetime[header]}
+    assert 20 <= ttl_of(await Exchange(app)) <= 50
+    assert 900 <= int((await Exchange(app)).headers["age"]) <= 930
+
+
+async def test_a_404_has_a_short_life_of_its_own(site, cache):
+    site.status = 404
+    assert ttl_of(await Exchange(caching(site, cache, 3600))) <= 10
+    longer = caching(site, cache, Rule(3600, not_found_ttl=100))
+    assert 60 <= ttl_of(await Exchange(longer, "/page?2")) <= 100
+    never = caching(site, cache, Rule(3600, not_found_ttl=0))
+    assert outcome(await Exchange(never, "/page?3")) == "fwd=miss; stored=?0"
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "ttl"),
+    [
+        (200, {}, None),
+        (200, {"cache-control": "public, stale-if-error=60"}, None),
+        (200, {"cache-control": "max-age=0"}, None),
+        (500, {"cache-control": "max-age=900"}, None),
+        (200, {"cache-control": "max-age=900"}, 900),
+        (200, {"cache-control": "max-age=5", "cdn-cache-control": "max-age=900"}, 900),
+        (404, {"cache-control": "s-maxage=900"}, 900),
+        (302, {"cache-control": "max-age=900"}, 900),
+        (200, {"cache-control": "max-age=999999999"}, 365 * 86_400),
+    ],
+    ids=str,
+)
+async def test_a_rule_can_leave_the_lifetime_to_the_response(site, cache, status, headers, ttl):
+    site.status, site.headers = status, headers
+    app = caching(site, cache, Rule())
+    _, second = await Exchange(app), await Exchange(app)
+    assert outcome(second) == ("hit" if ttl else "fwd=miss; stored=?0")
+    assert not ttl or ttl - 30 <= ttl_of(second) <= ttl
+
+
+@pytest.mark.parametrize("path", ["/products/7", "/v1/products/7", "/edge/v1/products/7"])
+async def test_a_pages_tag_works_with_and_without_its_prefix(app, cache, path):
+    mounted = {"target": "/edge/v1/products/07", "root_path": "/edge/v1", "app_root_path": "/edge"}
+    await Exchange(app, **mounted)
+    await cache.invalidate_tags("page:/v2/products/7")
+    assert outcome(await Exchange(app, **mounted)) == "hit"
+    await cache.invalidate_tags(f"page:{path}")
+    assert outcome(await Exchange(app, **mounted)) == "fwd=miss"
+
+
+async def test_the_root_of_a_mount_is_tagged_without_its_slash(site, cache):
+    app = CacheMiddleware(site, cache=cache, routes={"/": 60})
+    await Exchange(app, "/v1", root_path="/v1")
+    await cache.invalidate_tags("page:/v1")
+    assert outcome(await Exchange(app, "/v1", root_path="/v1")) == "fwd=miss"
+
+
+async def test_local_copies_serve_each_variant(site, make_cache):
+    cache = make_cache(local=True)
+    site.headers, site.body = {"vary": "accept"}, lambda scope: header(scope, "accept")
+    app = caching(site, cache)
+    for kind in ("a/b", "c/d"):
+        assert (
+            await copied(cache, lambda k=kind: Exchange(app, headers={"accept": k}))
+        ).text == kind
+    await cache.invalidate_tags("page:/page")
+    assert outcome(await Exchange(app, headers={"accept": "c/d"})) == "fwd=miss"
 
 
 async def test_a_page_expires_when_its_own_headers_say(app, site):
@@ -197,7 +269,8 @@ async def test_the_etag_follows_the_content_alone(site, make_cache):
 @pytest.mark.parametrize("form", ["{}", "W/{}", '"other", {}', "*"])
 async def test_a_client_that_has_the_page_gets_304(app, site, form):
     site.headers = {"content-type": "text/html", "cache-control": "max-age=50", "vary": "accept"}
-    etag = (await Exchange(app)).headers["etag"]
+    weak, _, etag = (await Exchange(app)).headers["etag"].partition("/")
+    assert weak == "W"
     response = await Exchange(app, headers={"if-none-match": form.format(etag)})
     assert (response.status_code, response.content, outcome(response)) == (304, b"", "hit")
     assert set(response.headers) == {"etag", "cache-control", "vary", "age", "cache-status"}
@@ -307,56 +380,9 @@ async def test_a_write_invalidates_before_its_answer_and_after_a_late_commit(sit
     assert (await Exchange(app)).text.startswith("v2")
 
 
-async def expired(site, cache):
-    """An application whose one page has just gone stale."""
-    brief = CacheMiddleware(site, cache=cache, routes={"/page": Rule(0.01, stale_for=60)})
-    await Exchange(brief)
-    await asyncio.sleep(0.05)
-    return CacheMiddleware(site, cache=cache, routes={"/page": Rule(60, stale_for=60)})
-
-
-async def test_a_stale_page_is_served_while_one_request_renders(site, cache):
-    app = await expired(site, cache)
-    site.hold()
-    refresher = Exchange(app)
-    gate = await site.held()
-    stale = await Exchange(app)
-    assert (stale.text, outcome(stale), ttl_of(stale) < 0) == ("v1 #1", "hit", True)
-    gate.set()
-    assert (await refresher).text == (await Exchange(app)).text == "v1 #2"
-
-
-async def test_a_stale_page_stands_in_for_a_refresh_that_raises(site, cache):
-    app = await expired(site, cache)
-    site.error = OSError()
-    assert (await Exchange(app)).text == "v1 #1"
-
-
-@pytest.mark.parametrize("directive", ["must-revalidate", "proxy-revalidate", "s-maxage=60"])
-async def test_a_response_can_forbid_being_served_stale(site, cache, directive):
-    site.headers = {"cache-control": directive}
-    app = await expired(site, cache)
-    site.hold()
-    refresher = Exchange(app)
-    gate = await site.held()
-    other = Exchange(app)
-    await until(lambda: total(cache, "misses") == 2 or other.task.done())
-    gate.set()
-    assert (await refresher).text == (await other).text == "v1 #2"
-
-
-async def test_a_page_that_forbids_it_does_not_stand_in_for_a_failure(site, cache):
-    site.headers = {"cache-control": "must-revalidate"}
-    app = await expired(site, cache)
-    site.error = OSError()
-    with pytest.raises(OSError):
-        await Exchange(app)
-    assert site.loads == 2
-
-
 async def test_a_page_in_another_format_is_a_miss(app, monkeypatch):
     await Exchange(app)
-    monkeypatch.setattr(_page, "_FORMAT", b"2")
+    monkeypatch.setattr(_page, "_FORMAT", b"0")
     assert [outcome(await Exchange(app)) for _ in range(2)] == ["fwd=miss", "hit"]
 
 
@@ -386,6 +412,15 @@ async def test_a_cancelled_request_hands_the_render_to_a_waiter(app, site, cache
         (lambda: {"/p": Rule(1, tags="p")}, "bare string"),
         (lambda: {"/p": Rule(1, user="id")}, "function"),
         (lambda: {"/p/{id}": Rule(1, tags=["p:{di}"])}, "'di'"),
+        (lambda: {"/p": Rule(1, soft_timeout=1)}, "add stale_if_error"),
+        (lambda: {"/p": Rule(1, stale_on=[500])}, "exception classes"),
+        (lambda: {"/p": Rule(1, post="yes")}, "function of the body"),
+        (lambda: {"/p": Rule(1, ignore_cookie=["a"])}, "ignore_cookies"),
+        (lambda: {"/p": Rule(1, key_headers="x-a")}, "bare string"),
+        (lambda: {"/p": Rule(1, key_headers=["x-a, x-b"])}, "one name"),
+        (lambda: {"/p": Rule(1, ignore_headers=["Cookie"])}, "in ignore_cookies"),
+        (lambda: {"/p": Rule(1, key_query=["a"], ignore_query=["a"])}, "both"),
+        (lambda: {"/p": Rule(1, user_cookies=["sid"])}, "need user="),
         (lambda: {"/p/{user}": Rule(1, user=str)}, "rename"),
     ],
 )

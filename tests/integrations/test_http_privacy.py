@@ -8,9 +8,15 @@ import pytest
 from asynccache import keep_private
 from asynccache.asgi import CacheMiddleware, Rule
 from tests.helpers import sleeping, total, until
-from tests.integrations.web import Exchange, client_of, header, outcome
+from tests.integrations.web import Exchange, blamed, caching, client_of, header, outcome
 
 BYPASSED = "fwd=bypass; detail=credentials"
+NO_HTTP_DATES = [
+    "Mon, 03 Mar 2098 10:00:00 PDT",
+    "Mon 03 Mar 2098 10.00.00",
+    "3 March 64 1:00",
+    "Mon, 33 Mar 2098 10:00:00 GMT",
+]
 
 
 @pytest.fixture
@@ -75,6 +81,10 @@ async def test_what_browsers_and_proxies_always_send_is_no_credential(app):
     + [(200, {"Set-Cookie": "id=1", "cache-control": "public, s-maxage=60"})]
     + [(200, {"cache-control": "max-age=60", "Cache-Control": "no-store"})]
     + [(200, {"vary": "accept, *"}), (200, {"expires": "0"})]
+    + [(200, {"expires": value}) for value in NO_HTTP_DATES]
+    + [(200, {"date": "Sun, 06 Nov 1994 08:49:37 GMT", "cache-control": "max-age=300"})]
+    + [(200, {"cache-control": "max-age=60", "cdn-cache-control": "no-store"})]
+    + [(200, {"cache-control": "private", "cdn-cache-control": "stale-if-error=60"})]
     + [(status, {}) for status in (206, 302, 304, 401, 403, 429, 500)],
     ids=str,
 )
@@ -170,7 +180,7 @@ def personal(site, cache):
     async def user(scope):
         return {b"t1": "ann", b"t2": "ann", b"t3": 7}.get(header(scope, "authorization"))
 
-    rule = Rule(60, user=user, tags=["user:{user}"])
+    rule = Rule(60, user=user, tags=["user:{user}"], user_headers=["Authorization"])
     return CacheMiddleware(site, cache=cache, routes={"/page": rule})
 
 
@@ -197,6 +207,54 @@ async def test_one_users_pages_can_be_invalidated(personal, cache):
 async def test_a_cookie_is_not_stored_even_for_a_named_user(personal, site):
     site.headers = {"set-cookie": "id=1"}
     assert await as_each(personal, "t1", "t1") == ["#1", "#2"]
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ({"headers": {name: "a=1"}}, {"headers": {name: "a=2"}})
+        for name in ("authorization", "cookie")
+    ]
+    + [({"session": {"id": 1}}, {"session": {"id": 2}})]
+    + [[{"extensions": {"tls": {"client_cert_chain": [pem]}}} for pem in "ab"]],
+    ids=str,
+)
+async def test_naming_a_user_does_not_let_other_credentials_share_a_page(site, cache, one, other):
+    app = caching(site, cache, Rule(60, user=lambda scope: "public"))
+    found = [(await Exchange(app, **sent)).text[3:] for sent in (one, other, {}, one)]
+    assert found == ["#1", "#2", "#3", "#1"]
+
+
+async def test_a_rule_accounts_only_for_the_credentials_that_it_lists(site, cache):
+    app = caching(site, cache, Rule(60, user=lambda scope: "ann", user_cookies=["sid"]))
+    sent = [{"cookie": "sid=1"}, {"cookie": "sid=2"}, {"cookie": "sid=1; as=bob"}]
+    responses = [await Exchange(app, headers=headers) for headers in sent]
+    assert [r.text[3:] for r in responses] == ["#1", "#1", "#2"]
+    assert (blamed(responses[2]), header(site.scopes[0], "cookie")) == (["cookie:as"], b"sid=1")
+
+
+@pytest.mark.parametrize(
+    ("sent", "cache_control"),
+    [
+        ({}, "private"),
+        ({"cache-control": "private, max-age=60"}, "private, max-age=60"),
+        ({"cache-control": "Public, s-maxage=90, max-age=60"}, "private, max-age=60"),
+        ({"cdn-cache-control": "max-age=60", "surrogate-control": "max-age=60"}, "private"),
+    ],
+    ids=str,
+)
+async def test_a_users_page_goes_out_as_private(personal, site, sent, cache_control):
+    site.headers = sent
+    for expected in ("fwd=miss", "hit"):
+        response = await Exchange(personal, headers={"authorization": "t1"})
+        assert outcome(response) == expected
+        controls = {name: it for name, it in response.headers.items() if name.endswith("-control")}
+        assert controls == {"cache-control": cache_control}
+
+
+async def test_a_private_page_is_not_stored_for_nobody(personal, site):
+    site.headers = {"cache-control": "private"}
+    assert await as_each(personal, None, None) == ["#1", "#2"]
 
 
 async def test_an_empty_name_is_nobody(site, cache):

@@ -5,16 +5,12 @@ import asyncio
 import anyio
 import pytest
 
-from asynccache import LoadTimeout
-from asynccache.asgi import CacheMiddleware
-from tests.helpers import until
-from tests.integrations.web import Exchange, chunk, outcome, start
+from asynccache import LoadTimeout, keep_private
+from asynccache.asgi import Rule, _render
+from tests.helpers import joined, sleeping, soon, total, until
+from tests.integrations.web import Exchange, caching, chunk, header, outcome, start
 
 PASSED = "fwd=miss; stored=?0"
-
-
-def caching(app, cache, **options):
-    return CacheMiddleware(app, cache=cache, routes={"/page": 60}, **options)
 
 
 def playing(*steps):
@@ -198,3 +194,136 @@ async def test_pages_are_served_while_redis_is_down(site, make_cache, own_server
     await Exchange(app)
     own_server.kill()
     assert (await Exchange(app)).text == "v1 #2"
+
+
+GZIP = start(200, {"content-encoding": "x-packed"})
+
+
+async def test_a_compressed_body_that_comes_in_parts_is_stored(cache, monkeypatch):
+    monkeypatch.setattr(_render, "_WAIT_FOR_PARTS", 60)
+    app = caching(playing(GZIP, chunk(b"a", more=True), chunk(b"b")), cache)
+    assert [(r.text, outcome(r)) for r in (await Exchange(app), await Exchange(app))] == [
+        ("ab", "fwd=miss"),
+        ("ab", "hit"),
+    ]
+
+
+async def test_a_compressed_stream_still_flows(cache):
+    last = asyncio.Event()
+    stream = Exchange(caching(playing(GZIP, chunk(b"a", more=True), last, chunk(b"b")), cache))
+    await until(lambda: len(stream.sent) == 2)
+    last.set()
+    assert ((await stream).text, outcome(await stream)) == ("ab", PASSED)
+
+
+async def test_a_compressed_body_that_is_ended_by_an_error_is_not_stored(site, cache, monkeypatch):
+    async def fails(scope, receive, send):
+        await playing(GZIP, chunk(b"a", more=True), chunk(b""))(scope, receive, send)
+        raise OSError
+
+    monkeypatch.setattr(_render, "_WAIT_FOR_PARTS", 60)
+    with pytest.raises(OSError):
+        await Exchange(caching(fails, cache))
+    assert (await Exchange(caching(site, cache))).text == "v1 #1"
+
+
+@pytest.mark.parametrize("declared", [True, False])
+@pytest.mark.parametrize(
+    ("sent", "status"), [({"method": "HEAD"}, 200), ({"headers": {"if-none-match": '"a"'}}, 304)]
+)
+async def test_an_oversize_body_that_nobody_wants_is_not_read(cache, declared, sent, status):
+    made = []
+
+    async def film(scope, receive, send):
+        await send(start(200, {"etag": '"a"'} | ({"content-length": 1000} if declared else {})))
+        while len(made) < 1000:
+            made.append(1)
+            await send(chunk(b"x", more=True))
+
+    response = await Exchange(caching(film, cache, max_body_size=4), **sent)
+    assert (response.status_code, response.content) == (status, b"")
+    assert len(made) < 10
+
+
+async def test_head_does_not_cancel_what_follows_a_small_body(cache):
+    background = asyncio.Event()
+    steps = start(500, {"content-length": 2}), chunk(b"a", True), chunk(b"b"), background
+    head = Exchange(caching(playing(*steps), cache), method="HEAD")
+    await asyncio.sleep(2 * _render._WAIT_FOR_THE_END)
+    assert not head.task.done()
+    background.set()
+    assert (await head).status_code == 500
+
+
+async def test_the_application_judges_conditions_once_its_page_is_known_to_be_unshareable(
+    site, cache
+):
+    site.headers, app = {"cache-control": "no-cache"}, caching(site, cache)
+    for _ in range(2):
+        await Exchange(app, headers={"if-none-match": '"a"'})
+    assert [header(scope, "if-none-match") for scope in site.scopes] == [b"", b'"a"']
+
+
+async def test_a_render_that_saw_its_client_leave_goes_to_nobody_else(site, cache):
+    async def stops_early(scope, receive, send):
+        await receive()
+        if not site.loads:
+            await site.query()
+            await receive()
+            await playing(start(), chunk(b"cut short"))(scope, receive, send)
+        else:
+            await site(scope, receive, send)
+
+    app = caching(stops_early, cache)
+    first = Exchange(app)
+    await until(lambda: site.loads)
+    waiters = [await joined(cache, Exchange(app)) for _ in range(3)]
+    first.incoming.put_nowait({"type": "http.disconnect"})
+    await first
+    assert {r.text for r in await asyncio.gather(*waiters, Exchange(app))} == {"v1 #1"}
+
+
+UNSHAREABLE = {
+    "a cookie": lambda site: site.headers.update({"set-cookie": "a=1"}),
+    "a 500": lambda site: setattr(site, "status", 500),
+    "an exception": lambda site: setattr(site, "error", OSError()),
+    "keep_private": lambda site: setattr(site, "body", lambda scope: keep_private()),
+}
+
+
+@pytest.mark.parametrize("url", ["redis"], indirect=True)
+@pytest.mark.parametrize("why", UNSHAREABLE)
+@pytest.mark.parametrize("detach", [False, True])
+async def test_unshareable_pages_wait_for_one_render_and_then_for_none(
+    site, make_cache, why, detach
+):
+    caches = make_cache(), make_cache()
+    apps = [caching(site, cache, Rule(60, detach=detach)) for cache in caches]
+    UNSHAREABLE[why](site)
+    site.hold(99)
+    exchanges = [Exchange(apps[0])]
+    first = await site.held()
+    exchanges += [Exchange(app) for app in apps * 3]
+    await sleeping(caches[1])
+    await until(lambda: sum(total(cache, "coalesced") for cache in caches) == 5)
+    first.set()
+    for _ in range(2):
+        for gate in [await site.held() for _ in range(6)]:  # So all six run at once.
+            gate.set()
+        await asyncio.gather(*(it.task for it in exchanges), return_exceptions=True)
+        exchanges = [Exchange(app) for app in apps * 3] if site.loads < 13 else []
+    assert site.loads == 13
+
+
+async def test_a_page_that_becomes_shareable_is_stored_at_once_and_shared_again(site, cache):
+    app, site.status = caching(site, cache), 500
+    await Exchange(app)
+    site.status = 200
+    assert [outcome(await Exchange(app)) for _ in range(2)] == ["fwd=miss", "hit"]
+    await cache.invalidate_tags("page:/page")
+    site.hold()
+    first = Exchange(app)
+    gate = await site.held()
+    second = await joined(cache, Exchange(app))
+    gate.set()
+    assert (await first).text == (await soon(second)).text

@@ -4,6 +4,7 @@ import asyncio
 
 import httpx
 
+from asynccache.asgi import CacheMiddleware
 from tests.helpers import Origin
 
 
@@ -77,10 +78,23 @@ class Exchange:
 
 
 def outcome(response):
-    """This cache's `Cache-Status`, less its name and the time left."""
+    """This cache's `Cache-Status`, less its name, the headers to blame and the time left."""
     name, *parameters = response.headers.get_list("cache-status")[-1].split("; ")
     assert name == "asynccache"
-    return "; ".join(p for p in parameters if not p.startswith("ttl="))
+    return "; ".join(p for p in parameters if not p.startswith(("by=", "ttl=")))
+
+
+def blamed(response):
+    """The headers that `Cache-Status` names."""
+    return response.headers["cache-status"].partition('by="')[2].partition('"')[0].split()
+
+
+def ttl_of(response):
+    return int(response.headers["cache-status"].rpartition("ttl=")[2])
+
+
+def caching(app, cache, rule=60, **options):
+    return CacheMiddleware(app, cache=cache, routes={"/page": rule}, **options)
 
 
 def client_of(app):
