@@ -66,7 +66,10 @@ class CacheMiddleware:
         method, body = scope["method"], None
         if route.rule.post and method in ("POST", "QUERY"):
             body, receive = await read_body(scope, receive, self._max_request_size)
-            body = body if body is not None and route.rule.post(body) is True else None
+            if body is not None and not route.rule.caches_post(
+                body, scope.get("query_string", b"")
+            ):
+                body = None
         if body is None and method != "GET" and method != "HEAD":
             if method in _SAFE_METHODS:
                 return await self.app(scope, receive, send)

@@ -9,8 +9,13 @@ from urllib.parse import unquote_plus
 from asynccache.asgi._freshness import number
 from asynccache.asgi._protocol import Message, Receive, Scope, fields_of
 
-_WRITES = re.compile(r"(?:^|[}=\r\n])[\s,\ufeff]*+(?:mutation|subscription)\b[^{]{0,4096}+\{")
-"""The start of a GraphQL operation that is not a query."""
+_TOKENS = re.compile(
+    r'"""(?:\\"""|[^"]|"(?!""))*+(?:""")?|"(?:[^"\\\r\n]|\\.)*+"?|#[^\r\n]*+'
+    r"|[{}]|\b(?:mutation|subscription)\b"
+)
+"""Of GraphQL: strings and comments, which hide what is in them, braces, and two keywords."""
+_PERSISTED = ("operationName", "variables", "extensions", "documentId", "doc_id")
+"""With no `query` beside them, these show a persisted one."""
 
 
 async def read_body(scope: Scope, receive: Receive, limit: int) -> tuple[bytes | None, Receive]:
@@ -40,16 +45,30 @@ async def read_body(scope: Scope, receive: Receive, limit: int) -> tuple[bytes |
 def only_reads(body: bytes) -> bool:
     """False for what may be a GraphQL mutation, which a persisted query's id can stand for too."""
     if (parsed := _parsed(body)) is None:
-        return not _WRITES.search(unquote_plus(body.decode(errors="replace")).lstrip("\ufeff"))
+        text = body.decode(errors="replace")
+        return not any(map(_writes, [text, *map(unquote_plus, text.split("&"))]))
     for operation in parsed if isinstance(parsed, list) else [parsed]:
         if not isinstance(operation, dict):
             continue
         if isinstance(query := operation.get("query"), str) and query:
-            if _WRITES.search(query):
+            if _writes(query):
                 return False
-        elif not operation.keys().isdisjoint(["operationName", "extensions", "documentId"]):
+        elif not operation.keys().isdisjoint(_PERSISTED):
             return False
     return True
+
+
+def _writes(document: str) -> bool:
+    """Whether any of its operations is not a query."""
+    if "mutation" not in document and "subscription" not in document:
+        return False
+    depth, named = 0, False
+    for token in _TOKENS.findall(document):
+        if token == "{" and named:
+            return True
+        depth += (token == "{") - (token == "}")
+        named |= depth <= 0 and token in ("mutation", "subscription")
+    return False
 
 
 def reports_errors(body: bytes) -> bool:

@@ -47,6 +47,7 @@ class Render:
     _personal = False
     _disconnected = False
     _gave_body = False
+    _loaded = False
     _orphaned = False
     """Its request has ended, and it goes on for the cache's sake."""
     _answered = False
@@ -82,8 +83,10 @@ class Render:
             self._decided.set()
             keep_private()
             if self._orphaned:
-                await self.close()
+                await self._abort()
             raise
+        finally:
+            self._loaded = True
         if self.route.entries.is_private():  # The application has said so.
             self.page = None
         if self._orphaned:
@@ -93,11 +96,8 @@ class Render:
         if self._disconnected:
             raise ClientGone
         keep_private()
-        if (
-            task.done()
-            and not task.cancelled()
-            and isinstance(error := task.exception(), Exception)
-        ):
+        error = task.exception() if task.done() and not task.cancelled() else None
+        if isinstance(error, Exception):
             self.failure = error
         elif (status := self._held.status) >= 500 or status in (408, 429):
             self.failure = ErrorResponse(status)
@@ -150,19 +150,23 @@ class Render:
         return await self._wind_up()
 
     async def close(self) -> None:
-        """The request is over. Only a detached render that has yet to give its page outlives it."""
-        if self.route.rule.detach and not (self.task and self._decided.is_set()):
+        """The request is over. A detached render outlives it, unless the request has taken it on."""
+        if self.route.rule.detach and not (self.task and self._released.is_set()):
             self._orphaned = True
-        elif self.task and not self.task.done():
+            if self._loaded:
+                self.route.entries.adopt(self._wind_up())
+        else:
+            await self._abort()
+
+    async def _abort(self) -> None:
+        if self.task and not self.task.done():
             self._stop()
             with anyio.CancelScope(shield=True):
                 await asyncio.gather(self.task, return_exceptions=True)
 
     def _hand_back_scope(self) -> None:
         """Outer middleware reads what the application left there, such as its route or session."""
-        if self.task and self._decided.is_set():
-            scope = self.request.scope
-            scope.update(item for item in self._scope.items() if item[0] not in self._changes)
+        self.request.scope.update(it for it in self._scope.items() if it[0] not in self._changes)
 
     async def _finish(self) -> None:
         """Let the application go on to its end, and raise what it raises."""
@@ -291,9 +295,7 @@ class Render:
         if not message.get("more_body"):
             self._cancel_timer()
         elif max(self._dropped, self._held.length or 0) > self._limit and not self._stopped:
-            await asyncio.sleep(
-                _WAIT_FOR_THE_END
-            )  # Or it would be read whole before it is stopped.
+            await asyncio.sleep(_WAIT_FOR_THE_END)  # Or all would be read before it is stopped.
 
     def _cancel_timer(self) -> None:
         if self._timer:

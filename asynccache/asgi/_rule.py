@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterable
 from datetime import timedelta
+from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, NamedTuple, Unpack
 
 from asynccache import TagTemplate
@@ -85,9 +86,13 @@ class Rule:
         self.names = check_names(names, user_headers=user_headers, user_cookies=user_cookies)
         if not user and (self.names["user_headers"] or self.names["user_cookies"]):
             raise ValueError("user_headers and user_cookies need user=..., which reads them")
-        if not (isinstance(post, bool) or callable(post)):
-            raise TypeError(f"post must be True or a function of the body, not {post!r}")
+        if not (isinstance(post, bool) or callable(post)) or iscoroutinefunction(post):
+            raise TypeError(f"post must be True or a plain function of the body, not {post!r}")
         self.post = post if callable(post) else only_reads if post else None
+
+    def caches_post(self, body: bytes, query: bytes) -> bool:
+        """Some GraphQL servers also take their operation from the query string."""
+        return bool(self.post and self.post(body) and (not query or only_reads(query)))
 
     def lifetime_of(self, status: int, terms: Terms) -> Lifetime | None:
         """How long a response is kept, or None if it is not."""

@@ -100,9 +100,12 @@ def graphql(query, **more):
         graphql("mutation { buy }").decode().encode("utf-16"),
         b"[%b, %b]" % (graphql("{ a }"), graphql("mutation { b }")),
         b'{"extensions": {"persistedQuery": {"sha256Hash": "ab"}}}',
+        b'{"id": "ab", "variables": {}}',
+        graphql('query A { a(b: "{") # {\n } mutation B(' + "$a: Int, " * 999 + ") { b }"),
         b"mutation { buy }",
         b"query=mutation+%7B+buy+%7D",
     ],
+    ids=range(11),
 )
 async def test_a_graphql_mutation_is_a_write(posting, bodies, body):
     app, query = posting(), graphql("{ a }")
@@ -119,6 +122,13 @@ async def test_a_graphql_mutation_is_a_write(posting, bodies, body):
 async def test_other_bodies_only_read(posting, body):
     app = posting()
     assert [outcome(await post(app, body)) for _ in range(2)] == ["fwd=miss", "hit"]
+
+
+async def test_a_mutation_in_the_query_string_is_a_write(posting, bodies):
+    app = posting()
+    for _ in range(2):
+        await Exchange(app, "/page?query=mutation%7Bbuy%7D", method="POST")
+    assert len(bodies) == 2
 
 
 async def test_a_function_can_say_which_bodies_only_read(posting, bodies):

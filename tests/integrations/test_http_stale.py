@@ -243,3 +243,24 @@ async def test_a_response_cannot_lengthen_the_grace_of_a_rule_with_a_ttl(site, c
     app = await expired(site, cache)
     site.status = 500
     assert (await Exchange(app)).status_code == 500
+
+
+async def test_what_follows_a_detached_page_runs_though_its_request_ends_meanwhile(site, cache):
+    reading, followed = asyncio.Event(), asyncio.Event()
+
+    class Slow(Exchange):
+        async def send(self, message):
+            await reading.wait()
+            await super().send(message)
+
+    async def with_background(scope, receive, send):
+        await site(scope, receive, send)
+        followed.set()
+
+    await expired(site, cache, stale_for=60)
+    slow = Slow(caching(with_background, cache, Rule(60, stale_for=60, detach=True)))
+    await until(lambda: site.loads == 2)
+    await settled(cache)
+    reading.set()
+    assert (await slow).text == "v1 #1"
+    await soon(followed.wait())
