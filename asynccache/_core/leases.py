@@ -199,7 +199,7 @@ class Leases:
             for name, tags in load.entries.items():
                 request = ClaimMode.REFRESH if name in stale else mode
                 if spares and name not in stale and owner.has_old(name, monotonic()):
-                    request = b"b"
+                    request = ClaimMode.RETRY
                 if request and name in heads:
                     request += heads[name]
                 yield name, tags, token, request

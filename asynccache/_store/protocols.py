@@ -107,8 +107,10 @@ class ClaimMode:
     """Why a lease is claimed."""
 
     MISS = b"m"
+    RETRY = b"b"
+    """A miss that gives way to the back-off after a failed load."""
     REFRESH = b"r"
-    """Also gives way to the back-off after a failed refresh."""
+    """Gives way to the back-off too, and will not wait for a holder."""
     FORCE = b"f"
     """Takes the lease from its holders, whatever is stored."""
     OVERTAKE = b"o"
@@ -119,12 +121,13 @@ class Granted(NamedTuple):
     versions: bytes
     """Those of the entry's tags, as `stamp` gives them."""
     failures: int
-    """Refreshes that have failed in a row."""
+    """Loads that have failed in a row, while there was an old value."""
 
 
 class Busy(NamedTuple):
     holders: bytes
-    """Their tokens, with spaces between. There are several once a slow load is overtaken."""
+    """Their tokens, with spaces between. There are several once a slow load is overtaken, and none
+    during a back-off."""
     remaining: float
 
 

@@ -150,7 +150,7 @@ class Render:
         return await self._wind_up()
 
     async def close(self) -> None:
-        """The request is over. A detached render outlives it, unless the request has taken it on."""
+        """The request is over. A detached render outlives it, unless the request took it on."""
         if self.route.rule.detach and not (self.task and self._released.is_set()):
             self._orphaned = True
             if self._loaded:

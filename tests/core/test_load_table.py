@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from asynccache._core.results import Failed, Loaded, Private
+from asynccache._core.results import Deferred, Failed, Loaded, Private
 from tests.core.world import World
 
 SEEDS = [range(start, start + 100) for start in range(0, 500, 100)]
@@ -47,7 +47,8 @@ def test_whatever_happens_no_caller_is_forgotten_or_gets_what_is_not_its_own(see
             for result, names in waiter.answers:
                 for name in names:
                     seen[judge(caller, name, result, seed)] += 1
-    assert min(seen[kind] for kind in ("value", "error", "shared error", "private", "shed")) > 10
+    kinds = "value", "error", "shared error", "private", "shed", "deferred"
+    assert min(seen[kind] for kind in kinds) > 10
 
 
 def judge(caller, name, result, seed):
@@ -57,6 +58,9 @@ def judge(caller, name, result, seed):
     if isinstance(result, Private):
         assert result.values[name] is caller, f"another's private result: {seed}"
         return "private"
+    if isinstance(result, Deferred):
+        assert name in (*caller.waiter.spares, *caller.waiter.stale), f"no old value: {seed}"
+        return "deferred"
     if not isinstance(result, Failed):
         return "abandoned"
     (cause,) = result.error.args

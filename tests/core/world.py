@@ -3,8 +3,10 @@
 Each request to the store takes two steps, acting and replying, so anything can come between them.
 """
 
+import math
 import random
 from contextvars import Context
+from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 
@@ -193,6 +195,8 @@ class Process:
             return DOWN if self.is_down else None
         if name in world.entries and not load.owner.forced:
             return Changed()
+        if load.owner.spares.get(name, 0) > world.now and world.random.random() < 0.3:
+            return Busy(b"", 1)  # A back-off.
         if load.overtakes and b" ".join(holders) == load.history.holders:
             world.leases[name] = [*holders, load.token], world.now + LEASE
         elif holders and not load.owner.forced:
@@ -227,7 +231,7 @@ class Caller:
         timeout = 1e9 if world.calm else world.random.choice([1e9, 1e9, 1])
         waiter = self.waiter = Waiter(call, self, self.table.moment, world.now, timeout)
         if world.random.random() < 0.5:
-            waiter.context = Context()
+            waiter.context, call.policy = Context(), replace(call.policy, detach=True)
         if not world.calm:
             kind = world.random.random()
             if kind < 0.05:
@@ -237,6 +241,10 @@ class Caller:
             elif kind < 0.25:
                 waiter.joins_until = world.now + 0.5
             waiter.has_substitute = world.random.random() < 0.3
+            if world.random.random() < 0.3:
+                until = world.now + world.random.choice([0.5, 1e9])
+                waiter.spares = dict.fromkeys(names[: world.random.choice([1, 9])], until)
+                waiter.patience = world.random.choice([0, 0.3, math.inf])
         world.later(self._join)
 
     def cancel(self):

@@ -206,7 +206,7 @@ class MemoryLeases(_Operations):
         *slow_holders, token = tokens.split(b" ")
         held, lease, failures = table.get(row), _Lease([token], tags), 0
         if not isinstance(held, _Lease):
-            gives_way = mode in (ClaimMode.REFRESH, b"b")
+            gives_way = mode in (ClaimMode.REFRESH, ClaimMode.RETRY)
             if gives_way and (pause := table.remaining(row) - BACKOFF_MEMORY) > 0:
                 return Busy(b"", pause)
             failures = held or 0
