@@ -420,3 +420,18 @@ async def test_using_copies_costs_no_second_load(make_cache):
         await asyncio.sleep(0.02 * origin.version)
         assert await page() == await page() == origin.version
     assert pages == [1, 2, 3, 4, 5]
+
+
+async def test_a_copy_that_was_read_just_after_a_change_is_not_for_loaders(
+    make_cache, any_age, monkeypatch
+):
+    """The journal could not tell which came first, and the loader's result would not be stored."""
+    cache = make_cache("memory://", local=True)
+    row = cached_row(cache, Origin())
+    await usable_by_loaders(cache, row)
+    monkeypatch.setattr(local, "_APART", 60)
+    await row.invalidate()
+    await copied(cache, row)
+    before = total(cache, "local_hits")
+    await cache.get_or_load("page", row, ttl=60)
+    assert total(cache, "local_hits") == before
