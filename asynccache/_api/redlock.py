@@ -10,6 +10,7 @@ from asynccache._locks.lock import Lock, Locksmith
 from asynccache._locks.majority import Majority
 from asynccache._redis.endpoint import Target
 from asynccache._support import checks
+from asynccache._support.blocking import Face, handed_over
 from asynccache._support.checks import Duration
 from asynccache._support.events import Event, Meter
 
@@ -62,6 +63,11 @@ class Redlock:
         terms = options.check_terms(lease, renew, wait, max_hold)
         return Lock(self._smith, checks.text("name", name), terms)
 
+    @property
+    def sync(self) -> "SyncRedlock":
+        """The same methods, blocking."""
+        return SyncRedlock(self)
+
     def on_event(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """As `Cache.on_event`, for the locks and the health of every server."""
         stops = [server.on_event(callback) for server in self._servers]
@@ -87,3 +93,9 @@ class Redlock:
     def _granter(self) -> Majority:
         servers = [server._lifetime.engine().waiting for server in self._servers]
         return Majority(servers, self._logged)
+
+
+class SyncRedlock(Face[Redlock]):
+    """A `Redlock`'s async method, blocking. Its locks have their own `sync`."""
+
+    close = handed_over(Redlock.aclose)

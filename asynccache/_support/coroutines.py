@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
 from anyio import from_thread
@@ -13,6 +13,9 @@ from asynccache._support.errors import CacheError
 from asynccache._support.loop_thread import loaders
 
 T = TypeVar("T")
+
+_loaders_are_blocked = ContextVar("asynccache.loaders_are_blocked", default=False)
+"""A coroutine on their loop has made a blocking call, of which this is a part."""
 
 
 def finish(awaitable: Awaitable[T]) -> T:
@@ -30,9 +33,10 @@ def finish(awaitable: Awaitable[T]) -> T:
             return error
         return None
 
-    if loaders.is_current:  # A coroutine has made this blocking call, and so blocks their loop.
+    if loaders.is_current or _loaders_are_blocked.get():
+        (context := copy_context()).run(_loaders_are_blocked.set, True)
         with ThreadPoolExecutor(1) as thread:
-            error = thread.submit(copy_context().run, asyncio.run, run()).result()
+            error = thread.submit(context.run, asyncio.run, run()).result()
     else:
         running = asyncio.run_coroutine_threadsafe(run(), _application_loop() or loaders.start())
         try:

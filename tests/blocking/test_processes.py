@@ -1,0 +1,177 @@
+"""Blocking calls across `fork`, signals and every way for a process to end."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.blocking.helpers import is_free
+
+PREAMBLE = """
+import asyncio, multiprocessing, os, signal, sys, threading, time, warnings
+
+warnings.filterwarnings("ignore", ".*use of fork")
+
+def connect(**options):
+    from asynccache import Cache
+    return Cache(sys.argv[1], namespace=sys.argv[2], **options)
+
+def in_a_child(work):
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join(20)
+    child.kill()
+    assert child.exitcode == 0
+"""
+
+
+@pytest.fixture
+def run(url, namespace):
+    def run(program, *, at=url, stderr=""):
+        source = PREAMBLE + textwrap.dedent(program)
+        command = [sys.executable, "-W", "error", "-c", source, at, namespace]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        assert done.returncode == 0, done.stderr
+        assert stderr in done.stderr if stderr else done.stderr == ""
+
+    return run
+
+
+def test_parent_and_children_all_work_while_threads_are_busy(run):
+    program = """
+        cache, stop = connect(local=True), threading.Event()
+
+        @cache.cached(60, key="loader:{id}")
+        def loader(id: int) -> int:
+            return os.getpid()
+
+        @cache.cached(60)
+        async def awaited(id: int) -> int:
+            return os.getpid()
+
+        def use():
+            pid = os.getpid()
+            assert [loader(0), loader(pid), awaited.sync(pid)] == [parent, pid, pid]
+            with cache.lock("a"):
+                cache.sync.incr("n", ttl=60)
+
+        def keep_busy():
+            while not stop.is_set():
+                cache.sync.get("absent")
+
+        parent = os.getpid()
+        use()
+        threading.Thread(target=keep_busy).start()
+        for _ in range(5):
+            in_a_child(use)
+        stop.set()
+        use()
+        assert cache.sync.get("n") == 7
+    """
+    run(program)
+
+
+def test_a_child_has_no_part_in_its_parents_hold_or_load(run):
+    program = """
+        from asynccache import LockTimeout
+        cache, parent = connect(), os.getpid()
+
+        def loader():
+            if child := os.fork():
+                assert os.waitpid(child, 0)[1] == 0
+                return "parent"
+            try:
+                cache.lock("a", wait=0).sync.acquire()
+            except LockTimeout:
+                return "child"
+
+        with cache.lock("a") as lock:
+            value = cache.sync.get_or_load("k", loader, ttl=60)
+            assert value == ("parent" if os.getpid() == parent else "child")
+            assert lock.sync.owned() == (os.getpid() == parent)
+        assert value == "child" or cache.sync.get("k") == "parent"
+    """
+    run(program)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "cache = connect(); cache.sync.get('k'); in_a_child(lambda: cache.invalidate_soon('k'))",
+        "in_a_child(lambda: connect().invalidate_soon('k'))",
+        """
+        async def job():
+            connect().invalidate_soon("k")
+        asyncio.run(job())
+        os._exit(0)
+        """,
+        """
+        cache = connect()
+        with cache.invalidating("k", again_after=99):
+            pass
+        cache.sync.set("k", 1, ttl=60)
+        os._exit(0)
+        """,
+    ],
+    ids=["preloaded", "imported after the fork", "on a loop", "scheduled"],
+)
+def test_no_invalidation_is_lost_at_a_hard_exit(run, cache, program):
+    cache.sync.set("k", 1, ttl=60)
+    run(program)
+    assert cache.sync.get("k") is None
+
+
+def test_a_hard_exit_says_when_invalidations_are_lost(run, own_server):
+    own_server.freeze()
+    program = "connect(redis_timeout=0.1).invalidate_soon('k'); os._exit(0)"
+    run(program, at=own_server.url, stderr="invalidations undelivered")
+    own_server.thaw()
+
+
+@pytest.mark.parametrize("leave", ["sys.exit(0)", "os._exit(0)"])
+def test_an_exit_frees_what_is_held(run, cache, leave):
+    run(f"lock = connect().lock('a', lease=60); lock.sync.acquire(); {leave}")
+    assert is_free(cache, "a")
+
+
+def test_a_signal_ends_any_wait_and_leaves_nothing_held(run):
+    """As a job's time limit does in RQ and Celery."""
+    program = """
+        cache, other = connect(load_lease=60, load_timeout=20), connect(load_lease=60)
+
+        def time_is_up(*_):
+            raise TimeoutError
+
+        def interrupted(call, once):
+            def interrupt():
+                while not once():
+                    time.sleep(0.002)
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+            try:
+                threading.Thread(target=interrupt).start()
+                call()
+            except TimeoutError as error:
+                assert type(error) is TimeoutError
+            else:
+                raise AssertionError
+
+        signal.signal(signal.SIGUSR1, time_is_up)
+        with other.lock("a"):
+            interrupted(cache.lock("a").sync.acquire, lambda: other.sync.held_locks()[0].waiters)
+        with other.lock("a", wait=20):
+            pass
+
+        began, gate = threading.Event(), threading.Event()
+        load = lambda at, loader: at.sync.get_or_load("k", loader, ttl=60)
+        first = threading.Thread(target=load, args=[cache, lambda: began.set() or gate.wait()])
+        first.start()
+        began.wait()
+        interrupted(lambda: load(cache, list), lambda: cache.stats()["get_or_load"].coalesced)
+        cache.sync.invalidate("k")
+        gate.set()
+        first.join()
+        assert [load(cache, lambda: 2), cache.status().running_loads] == [2, 0]
+    """
+    run(program)
