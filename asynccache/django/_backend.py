@@ -13,6 +13,8 @@ from asynccache.django._signing import MISSING
 from asynccache.tracking import current_load
 
 _SESSIONS = "django.contrib.sessions.cache"
+_PAGES_AND_FRAGMENTS = "views.decorators.cache.", "template.cache."
+"""How Django's own keys begin."""
 
 
 class CacheBackend(BaseCache):  # type: ignore[misc]
@@ -60,6 +62,10 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
             # A new session's key is random. Told that it is taken, Django would try 10,000 more.
             return str(key).startswith(_SESSIONS)
 
+    async def _set(self, on: Operations, key: Any, value: Any, timeout: Any, version: Any) -> None:
+        values = {self.make_and_validate_key(key, version): value}
+        await on.set_many(values, self._ttl(timeout), str(key).startswith(_PAGES_AND_FRAGMENTS))
+
     async def _set_many(
         self, on: Operations, data: Mapping[Any, Any], timeout: Any, version: int | None
     ) -> list[Any]:
@@ -84,11 +90,7 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
     def set(
         self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
     ) -> None:
-        finish(
-            self._sync.set_many(
-                {self.make_and_validate_key(key, version): value}, self._ttl(timeout)
-            )
-        )
+        finish(self._set(self._sync, key, value, timeout, version))
 
     def touch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
         return finish(
@@ -139,9 +141,7 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
     async def aset(
         self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
     ) -> None:
-        await self._async.set_many(
-            {self.make_and_validate_key(key, version): value}, self._ttl(timeout)
-        )
+        await self._set(self._async, key, value, timeout, version)
 
     async def atouch(
         self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None

@@ -18,7 +18,7 @@ from asynccache.django import _signing, _track, _withheld
 from asynccache.django._link import uncommitted
 from asynccache.django._rows import holds_rows
 from asynccache.django._signing import LARGEST, MISSING
-from asynccache.django._withheld import MARKER_LASTS, Withheld
+from asynccache.django._withheld import FILL_LASTS, MARKER_LASTS, Withheld, is_marker
 from asynccache.tracking import current_load, now
 
 T = TypeVar("T")
@@ -74,28 +74,36 @@ class Operations:
 
     # Writing
 
-    async def set_many(self, values: Mapping[str, Any], ttl: float) -> bool:
+    async def set_many(self, values: Mapping[str, Any], ttl: float, fills: bool = False) -> bool:
+        """With `fills`, they are known to be answers to a miss, and no changes."""
         stored = {key: await self._dumps(key, value) for key, value in values.items()}
         missed = {key: self._missed.pop(key, math.inf) for key in values}
         if not ttl:
             await self._face.invalidate(*values)
             return True
+        markers = {}
         if transactions := uncommitted():
-            _withheld.forget(self._cache, list(values), transactions)
+            _withheld.forget(self._cache, values)
             used_at = max(transaction.used_at for transaction in transactions)
-            # Whoever found no value, asked the database, and then sets one, is caching rows.
-            private = [
-                key
-                for key, value in values.items()
-                if (missed[key] <= used_at and type(value) is not int) or holds_rows(value)
-            ]
-            held = await self._withhold({key: stored.pop(key) for key in private}, ttl)
-            return await self._store(stored, ttl) and held
-        return await self._store(stored, ttl)
+            for key, value in values.items():
+                if fills:
+                    await self._fill_at_commit(key, stored.pop(key), ttl)
+                # Whoever found no value, asked the database, and then sets one, is caching rows.
+                elif (missed[key] <= used_at and type(value) is not int) or holds_rows(value):
+                    markers[key] = Withheld(self._cache, key, stored.pop(key), ttl).marker
+        held = await self._store(markers, min(ttl, MARKER_LASTS))
+        return await self._store(stored, ttl) and held
 
-    async def _withhold(self, stored: Mapping[str, int | bytes], ttl: float) -> bool:
-        markers = {key: Withheld(self._cache, key, one, ttl).marker for key, one in stored.items()}
-        return await self._store(markers, min(ttl, MARKER_LASTS))
+    async def _fill_at_commit(self, key: str, stored: int | bytes, ttl: float) -> None:
+        """The first transaction keeps its turn, or on a busy site none would ever store."""
+        if is_marker(old := await self._read(key)):
+            return
+        marker, is_first = Withheld(self._cache, key, stored, ttl).marker, False
+        with suppress(CacheUnavailable):
+            expected, life = None if old is MISSING else old, min(ttl, FILL_LASTS)
+            is_first = await self._face.compare_and_set(key, expected, marker, ttl=life)
+        if not is_first:
+            _withheld.forget(self._cache, [key])
 
     async def _store(self, stored: Mapping[str, int | bytes], ttl: float) -> bool:
         """Django's `set` reports no failure, so the old values must not come back."""
@@ -113,7 +121,7 @@ class Operations:
             added = not ttl or await self._face.compare_and_set(key, expected, stored, ttl=ttl)
         self._missed.pop(key, None)
         if added:
-            _withheld.forget(self._cache, [key], uncommitted())
+            _withheld.forget(self._cache, [key])
         return added
 
     async def touch(self, key: str, ttl: float) -> bool:
@@ -169,6 +177,8 @@ class Operations:
         self._missed.pop(key, None)
         if not (callable(default) and ttl):
             return await self._add_or_get(key, await self._call(default), ttl)
+        if is_marker(old) and uncommitted():  # Another transaction is about to store it.
+            return await self._call(default)
         if old is not MISSING:
             await self._face.invalidate(key)
         loaded: list[int | bytes] = []
@@ -195,7 +205,7 @@ class Operations:
         if loaded and (latest := await self._read(key)) is not MISSING:
             stored = latest  # As in Django, a value that was set meanwhile wins.
         elif loaded and uncommitted() and undone == _rollbacks() and not _track.tracker:
-            await self._withhold({key: stored}, ttl)  # Under `track` it would lack dependencies.
+            await self._fill_at_commit(key, stored, ttl)  # Under `track` it would lack its tags.
         if (value := self.value_of(key, stored)) is MISSING:
             self._missed.pop(key, None)
             value = _signing.loads(key, loaded[-1], self._serializer) if loaded else MISSING

@@ -7,18 +7,26 @@ were before the commit, and the key is invalidated instead.
 
 import logging
 import os
+from collections.abc import Collection
 
 from asynccache import Cache, CacheUnavailable
-from asynccache.django._link import Transaction, uncommitted
+from asynccache.django._link import uncommitted
 
 log = logging.getLogger("asynccache")
 
 MARKER_LASTS = 86_400.0
+FILL_LASTS = 60.0
+"""The marker of a value that can be made again. After a rollback it is in the way for this long."""
+_MARKER = b"withheld:"
+
+
+def is_marker(stored: object) -> bool:
+    return isinstance(stored, bytes) and stored.startswith(_MARKER)
 
 
 class Withheld:
     def __init__(self, cache: Cache, key: str, stored: int | bytes, ttl: float) -> None:
-        self.marker, self.stored, self.ttl = os.urandom(16), stored, ttl
+        self.marker, self.stored, self.ttl = _MARKER + os.urandom(16), stored, ttl
         self._cache, self._key = cache, key
         self._undone = {transaction: transaction.undone for transaction in uncommitted()}
         for transaction in self._undone:
@@ -52,8 +60,8 @@ def find(cache: Cache, key: str, marker: object) -> Withheld | None:
     return None
 
 
-def forget(cache: Cache, keys: list[str], transactions: list[Transaction]) -> None:
-    """They have been set again."""
-    for transaction in transactions:
+def forget(cache: Cache, keys: Collection[str]) -> None:
+    """They are no longer to be stored, or invalidated, at the commit."""
+    for transaction in uncommitted():
         for key in keys:
             transaction.after_commit.pop((cache, key), None)

@@ -453,6 +453,22 @@ def test_others_get_the_committed_rows_before_and_after(backend, site, use):
     assert use(backend) == 7
 
 
+@pytest.mark.parametrize("name", ["get_or_set", "a page", "a fragment"])
+def test_of_transactions_that_overlap_the_first_stores(backend, site, name):
+    def overlapping():
+        with transaction.atomic("second"):  # SQLite has one writer for each database.
+            connections["second"].cursor().execute("CREATE TEMP TABLE t (n)")
+            seen = USES[name](caches["default"])
+        connections["second"].connection.close()
+        return seen
+
+    with transaction.atomic():
+        Task.objects.filter(id=1).update(n=7)
+        assert USES[name](backend) == 7 and elsewhere(overlapping) == 0
+    Task.objects.filter(id=1).update(n=8)
+    assert USES[name](backend) == 7
+
+
 def test_what_follows_a_withheld_value_wins(backend, other, rows):
     with transaction.atomic():
         task = Task.objects.create(tenant_id=1)
