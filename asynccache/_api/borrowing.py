@@ -5,9 +5,9 @@ Its loads and waiters stay its own. Only the parts of its engine that talk to Re
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from operator import attrgetter
-from typing import Any
+from typing import Any, get_origin
 
 from asynccache._api.engine import Engine
 from asynccache._core.blocking_driver import own_copies, own_copy
@@ -55,7 +55,7 @@ class Loan:
 
         if name in _READS:
             return read
-        return change if inspect.iscoroutinefunction(here) else look
+        return change if _is_awaited(here) else look
 
     @property
     def _lasts(self) -> bool:
@@ -80,6 +80,12 @@ class Loan:
 
     def _settled(self) -> None:
         self._unsettled -= 1
+
+
+def _is_awaited(method: Callable[..., Any]) -> bool:
+    """Also a plain method that hands on another's awaitable."""
+    returns = getattr(method, "__annotations__", {}).get("return")
+    return inspect.iscoroutinefunction(method) or get_origin(returns) is Awaitable
 
 
 class _Part:
