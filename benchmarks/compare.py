@@ -4,7 +4,7 @@ import sys
 
 from benchmarks.harness.command import main
 
-SECTIONS = ("speeds", "races", "storm", "pages")
+SECTIONS = ("speeds", "races", "storm", "pages", "threads")
 """Each is a module of this package with a `run`."""
 
 if __name__ == "__main__":
