@@ -65,7 +65,10 @@ class Entries:
             return None
         if (value := local.serve(*address, self._serializer)) is ABSENT:
             return None
-        self._meter.count("local_hit")
+        if (meter := self._meter).callbacks:
+            meter.count("local_hit")
+        else:
+            meter.stats.local_hits += 1
         return value
 
     def fetch(self, address: Address, argument: object, *, alone: bool) -> Awaitable[Any]:

@@ -10,13 +10,11 @@ _ACCEPTED = re.compile(rb"\s*([a-z]+)\s*(?:;\s*q\s*=\s*(?:1|0?\.[0-9]*[1-9])[0-9
 _LONGEST = 200
 
 
+@lru_cache(maxsize=64)
 def accepted(header: bytes) -> int:
     """The set that an `Accept-Encoding` has. A client is taken to accept no coding, too."""
-    return _accepted(header) if len(header) <= _LONGEST else 0
-
-
-@lru_cache(maxsize=256)
-def _accepted(header: bytes) -> int:
+    if len(header) > _LONGEST:
+        return 0
     found = {it[1] for member in header.lower().split(b",") if (it := _ACCEPTED.fullmatch(member))}
     return sum(1 << at for at, name in enumerate(_KNOWN) if name in found)
 

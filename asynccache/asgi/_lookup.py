@@ -38,7 +38,7 @@ async def answer(render: Render, address: Address, page: Page | None) -> None:
                 break
             if render.alone:
                 route.unshareable.pop(address, None)
-            if page == render.page or not (differences := page.differs(request)):
+            if not (differences := page.differs(request)) or page == render.page:
                 if render.task:
                     return await render.answer_with(page)
                 waited = began <= page.rendered_at <= time.time()

@@ -30,9 +30,10 @@ CONTENT: Final = 10
 """It describes the request's body."""
 CACHE_CONTROL: Final = 11
 FOR_THE_ORIGIN: Final = 12
+HOST: Final = 13
 
 _FIXED_HEADERS = {
-    b"host": URL,
+    b"host": HOST,
     b"cookie": COOKIE,
     b"accept-encoding": CODINGS,
     b"cache-control": CACHE_CONTROL,
@@ -142,13 +143,18 @@ class Roles(dict[bytes, int]):
     def __init__(self, tests: list[tuple[Callable[[bytes], object], int]], otherwise: int) -> None:
         self._tests = tests
         self._otherwise = otherwise
+        self.left_out: set[bytes] = set()
+        """Recent names that are not in the key, as most are not. A set is quicker to ask."""
 
     def __missing__(self, name: bytes) -> int:
         role = next((role for test, role in self._tests if test(name)), self._otherwise)
         if len(self) >= _MOST_REMEMBERED:
             self.clear()
+            self.left_out.clear()
         if len(name) <= _LONGEST_REMEMBERED:
             self[name] = role
+            if role in (UNKEYED, IGNORED):
+                self.left_out.add(name)
         return role
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import blake2b
+from math import floor
 from typing import Any, NamedTuple
 
 import orjson
@@ -52,10 +53,10 @@ class Page(NamedTuple):
             status, stored, body = 304, for_304(stored), b""
         if (resident := time.time() - rendered_at) < 0:
             resident = 0
-        ttl = b"; ttl=%d" % ((fresh_for - resident) // 1)
+        ttl = b"; ttl=%d" % (floor(fresh_for - resident))
         headers = [*stored, cache_status(outcome, request.splits, ttl)]
         if aged or first_age:
-            headers.append((b"age", b"%d" % (first_age + resident)))
+            headers.append((b"age", b"%d" % (first_age + floor(resident))))
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": b"" if request.head else body})
 
@@ -93,7 +94,7 @@ def cache_status(outcome: bytes, by: Sequence[str], ttl: bytes = b"") -> tuple[b
     """This cache's member of `Cache-Status` (RFC 9211). As a later line, it follows any others."""
     if by:
         outcome += b'; by="%b"' % " ".join(by).encode()
-    return b"cache-status", b"asynccache; " + outcome + ttl
+    return b"cache-status", b"asynccache; %b%b" % (outcome, ttl)
 
 
 class PageCodec:

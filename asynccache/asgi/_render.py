@@ -38,11 +38,8 @@ class ClientGone(BaseException):
 
 
 class Render:
-    task: asyncio.Task[None] | None = None
     page: Page | None = None
     failure: Exception | None = None
-    alone = False
-    """Its page is not expected to be shareable, so the application may as well answer 304."""
 
     _personal = False
     _disconnected = False
@@ -65,6 +62,9 @@ class Render:
         self._receive = receive
         self.send = send
         self._limit = limit
+        self.task: asyncio.Task[None] | None = None
+        self.alone = False
+        """Its page is not expected to be shareable, so the application may as well answer 304."""
 
     def another(self) -> "Render":
         return Render(self._app, self.route, self.request, self._receive, self.send, self._limit)

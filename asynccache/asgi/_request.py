@@ -16,6 +16,7 @@ from asynccache.asgi._names import (
     COOKIE,
     CREDENTIAL,
     FORWARDED,
+    HOST,
     IGNORED,
     KEYED,
     URL,
@@ -39,8 +40,6 @@ class Request:
     body = b""
     """That of a POST, once it has been read."""
     user: str | None = None
-    codings = 0
-    """The set that `Accept-Encoding` has."""
     conditional = False
     for_the_origin = ""
     """A header that a cache must not act on, such as `Range`."""
@@ -48,6 +47,8 @@ class Request:
     """The names of those in its headers and cookies."""
     splits: tuple[str, ...] = ()
     """The names of the headers and cookies that are in its key."""
+    _cookies: list[bytes] | None = None
+    """Those that are not ignored."""
 
     def __init__(self, scope: Scope, keying: Keying) -> None:
         self.scope = scope
@@ -59,13 +60,16 @@ class Request:
             self.query = _without_ignored(self.query, keying.query)
         # Values count exactly as they came, line by line, as an application sees them.
         self._keyed: list[tuple[bytes, bytes]] = []
-        self._cookies: list[bytes] = []
-        """Those that are not ignored."""
-        roles = keying.headers
+        self._hosts: tuple[bytes, ...] = ()
+        self.codings = 0
+        """The set that `Accept-Encoding` has."""
+        roles, left_out = keying.headers, keying.headers.left_out
         for name, value in scope["headers"]:
-            if (role := roles[name]) <= IGNORED:
+            if name in left_out or (role := roles[name]) <= IGNORED:
                 continue
-            if role == URL:
+            if role == HOST:
+                self._hosts += (value,)
+            elif role == URL:
                 self._keyed.append((name, value))
             elif role == CODINGS:
                 self.codings |= _codings.accepted(value)
@@ -78,7 +82,8 @@ class Request:
         roles = self._keying.cookies
         for cookie in line.split(b";"):
             name, has_name, _ = (cookie := cookie.strip()).partition(b"=")
-            if (role := roles[name]) != IGNORED and cookie:
+            if name not in roles.left_out and cookie and (role := roles[name]) != IGNORED:
+                self._cookies = self._cookies or []
                 self._cookies.append(cookie)
                 self._take(role, b"cookie:" + name if has_name else b"cookie", cookie)
 
@@ -121,18 +126,18 @@ class Request:
         personal = None
         if self.user is not None:
             personal = self.user, _certificate(scope), self._keying.accounts or session_of(scope)
-        return (
+        common = (
             personal,
             self.method,
             scope.get("scheme", "http"),
-            None if keyed and b"host" in dict(keyed) else tuple(scope.get("server") or ()),
+            self._hosts or tuple(scope.get("server") or ()),
             scope.get("root_path", ""),
             scope["path"],
             scope.get("raw_path"),
             self.query,
             self.body and blake2b(self.body).digest(),
-            *keyed,
         )
+        return (*common, *keyed) if keyed else common
 
     def shared_headers(self, *, conditions: bool = False) -> list[tuple[bytes, bytes]]:
         """The headers for a render that others may get. What is ignored cannot end up in it."""
