@@ -32,10 +32,11 @@ from asynccache._bloom.filter import BloomFilter, Source
 from asynccache._core import context
 from asynccache._core.atomics import LARGEST
 from asynccache._core.calls import Expiry, Policy
-from asynccache._core.fetch import fetch_one, look_up
+from asynccache._core.fetch import fetch_one
+from asynccache._core.getting import get_all, get_one
 from asynccache._core.inspection import EntryInfo, inspect_entry
 from asynccache._core.local import LocalTier
-from asynccache._keys.names import EVERYTHING, UNTAGGED, Tags, entry_name, entry_names
+from asynccache._keys.names import EVERYTHING, entry_name, entry_names
 from asynccache._keys.scheme import spellings_of
 from asynccache._locks.lock import Lock, Locksmith
 from asynccache._locks.store import HeldLock
@@ -291,12 +292,13 @@ class Cache:
         `name` is what stats and events call it. A `durable` result is kept as `set` keeps one.
         """
         options.check_loader(loader)
-        options.check_hooks(exists=exists, fallback=fallback)
+        if exists is not None or fallback is not None:
+            options.check_hooks(exists=exists, fallback=fallback)
         policy = Policy(
             loader,
             serializer_for(type, codec),
             self._observers.meter(checks.text("name", name)),
-            options.check_expiry(
+            options.expiry_of_a_call(
                 ttl, none_ttl, jitter, stale_for, stale_if_error, stale_on, soft_timeout
             ),
             checks.flag("detach", detach),
@@ -339,8 +341,10 @@ class Cache:
         self, key: str, default: Any = None, *, type: Any = None, codec: CodecOption = None
     ) -> Any:
         """The fresh value under `key`, or `default` if there is none or Redis is unavailable."""
-        name = entry_name(checks.text("key", key))
-        return (await self._get({name: UNTAGGED}, type, codec)).get(name, default)
+        name, driver = entry_name(checks.text("key", key)), self._lifetime.engine().driver
+        meter = self._observers.meter("get")
+        value = await get_one(driver, name, serializer_for(type, codec), meter)
+        return default if value is ABSENT else value
 
     @overload
     async def get_many(
@@ -358,19 +362,9 @@ class Cache:
         """The fresh values under `keys`. Keys that have none are left out."""
         wanted = checks.texts("keys", keys)
         names = entry_names(wanted)
-        found = await self._get(dict.fromkeys(names, UNTAGGED), type, codec)
-        return {key: found[name] for key, name in zip(wanted, names, strict=True) if name in found}
-
-    async def _get(
-        self, entries: dict[bytes, Tags], type: Any, codec: CodecOption
-    ) -> dict[bytes, Any]:
         driver, meter = self._lifetime.engine().driver, self._observers.meter("get")
-        serializer, within = serializer_for(type, codec), context.current.get()
-        if within and within.bypasses(self._observers):
-            return {}
-        found, _ = await look_up(driver, entries, serializer, meter, adopt=True)
-        meter.count("miss", len(entries) - len(found))
-        return found
+        found = await get_all(driver, names, serializer_for(type, codec), meter)
+        return {key: found[name] for key, name in zip(wanted, names, strict=True) if name in found}
 
     async def set(
         self,
@@ -389,10 +383,8 @@ class Cache:
         A `durable` value is not a copy of an origin, so it outlasts a restart or failover that
         Redis's data does. A write that fails never removes one.
         """
-        values = {checks.text("key", key): value}
-        return await self.set_many(
-            values, ttl=ttl, type=type, tags=tags, jitter=jitter, codec=codec, durable=durable
-        )
+        items = [(entry_name(checks.text("key", key)), value)]
+        return await self._write(items, ttl, type, tags, jitter, codec, durable)
 
     async def set_many(
         self,
@@ -410,13 +402,25 @@ class Cache:
             raise TypeError(
                 f"values must map keys to values, not be a {builtins.type(values).__name__}"
             )
+        items = list(zip(options.key_names(values), values.values(), strict=True))
+        return await self._write(items, ttl, type, tags, jitter, codec, durable)
+
+    def _write(
+        self,
+        items: list[tuple[bytes, Any]],
+        ttl: Duration,
+        type: Any,
+        tags: Iterable[str],
+        jitter: float,
+        codec: CodecOption,
+        durable: bool,
+    ) -> Awaitable[bool]:
         expiry = Expiry(life := _life(ttl), jitter=checks.fraction("jitter", jitter))
         if life == math.inf:
             expiry = Expiry(checks.LONGEST, stale_for=life)
         serializer, carried = serializer_for(type, codec), options.literal_tags(tags)
-        items = list(zip(options.key_names(values), values.values(), strict=True))
         writer, meter = self._lifetime.engine().writer, self._observers.meter("set")
-        return await writer.write(
+        return writer.write(
             items, carried, serializer, expiry, meter, checks.flag("durable", durable)
         )
 

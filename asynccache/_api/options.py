@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from types import EllipsisType
 from typing import Any, TypeAlias, TypedDict, get_args
 
@@ -135,6 +136,19 @@ def check_expiry(
     return expiry
 
 
+_remembered_expiry = lru_cache(256, typed=True)(check_expiry)
+
+
+def expiry_of_a_call(ttl: Ttl, *others: Any) -> Expiry:
+    """`check_expiry`, for options that come with each call. Checking costs as much as a hit."""
+    if callable(ttl) or any(map(callable, others)):  # It may hold on to a whole request.
+        return check_expiry(ttl, *others)
+    try:
+        return _remembered_expiry(ttl, *others)
+    except TypeError:  # One may be a list.
+        return check_expiry(ttl, *others)
+
+
 def check_stale_on(value: StaleOn) -> Callable[[BaseException], object] | None:
     if value is None or (callable(value) and not isinstance(value, type)):
         if inspect.iscoroutinefunction(value):
@@ -165,6 +179,8 @@ def check_hooks(**hooks: object) -> None:
 
 
 def check_loader(loader: object) -> None:
+    if callable(loader):
+        return
     if inspect.iscoroutine(loader):
         loader.close()
         raise TypeError("loader must be a function, not its coroutine: write lambda: load(...)")
@@ -190,7 +206,16 @@ def keys_and_tags(keys: object, tags: object) -> list[bytes]:
 
 
 def literal_tags(tags: object) -> Tags:
-    return Tags(names) if (names := tag_names(tags)) else UNTAGGED
+    if not (given := checks.collection("tags", tags)):
+        return UNTAGGED
+    few = len(given) <= 8 and all(type(tag) is str and len(tag) < 200 for tag in given)
+    return _remembered_tags(*given) if few else Tags(tag_names(given))
+
+
+@lru_cache(1024)
+def _remembered_tags(*tags: str) -> Tags:
+    """Entries that have one `Tags` object are also quicker to read."""
+    return Tags(tag_names(tags))
 
 
 def _limit(value: Duration | None) -> float:

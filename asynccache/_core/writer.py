@@ -14,7 +14,7 @@ from asynccache._redis.timeout import SLOWEST_UPLOAD
 from asynccache._store.protocols import MERGED_BYTES, NO_DURABLES, Ttl
 from asynccache._support.errors import CacheError, CacheUnavailable
 from asynccache._support.events import Meter
-from asynccache._support.tasks import in_groups, in_turns
+from asynccache._support.tasks import TURN, in_groups, next_turn
 from asynccache._values.codec import Serializer
 from asynccache._values.entry import Packed, pack_body
 
@@ -49,14 +49,15 @@ class Writer:
         within = context.current.get()
         bypassed = not durable and within is not None and within.bypasses(self._cache)
         writes, refused = [], []
-        async for group in in_turns(values):
-            for name, value in group:
-                packed = self._settings.to_store(serializer.pack(value), compress)
-                ttl = expiry.ttl_of(value)
-                if ttl and not bypassed and self._settings.fits(packed.payload, meter):
-                    writes.append((name, packed, ttl))
-                else:
-                    refused.append(name)
+        for count, (name, value) in enumerate(values, start=1):
+            packed = self._settings.to_store(serializer.pack(value), compress)
+            ttl = expiry.ttl_of(value)
+            if ttl and not bypassed and self._settings.fits(packed.payload, meter):
+                writes.append((name, packed, ttl))
+            else:
+                refused.append(name)
+            if not count % TURN:
+                await next_turn()
         if refused and not durable:
             names = [*refused, *(name for name, _, _ in writes)]
             await self._invalidator.invalidate(self._site, names, NO_DURABLES)
@@ -76,7 +77,7 @@ class Writer:
         async def put(group: Sequence[Write]) -> list[CacheError | bool]:
             nonlocal doubt
             entries, own = self._site.store.entries, [name for name, _, _ in group]
-            keep = max(ttl[1] for _, _, ttl in group) + self._settings.load_lease
+            keep = max([ttl[1] for _, _, ttl in group]) + self._settings.load_lease
             stamps = await entries.stamp(own, [tags] * len(own), keep)
             rows = [
                 (name, pack_body(value, tags.label, stamp), ttl, None)
@@ -86,11 +87,11 @@ class Writer:
             if not rows:
                 return [stamp for stamp in stamps if isinstance(stamp, CacheError)]
             # An unanswered write may still land, until the deadline that it carries.
-            size = max(MERGED_BYTES, sum(len(body) for _, body, _, _ in rows))
+            size = max(MERGED_BYTES, sum([len(body) for _, body, _, _ in rows]))
             doubt = max(doubt, self._settings.redis_timeout + size / SLOWEST_UPLOAD)
             outcomes = await entries.put(rows)
             unconfirmed.difference_update(
-                row[0] for row, outcome in zip(rows, outcomes, strict=True) if outcome is True
+                [row[0] for row, outcome in zip(rows, outcomes, strict=True) if outcome is True]
             )
             return outcomes
 
@@ -99,7 +100,9 @@ class Writer:
         try:
             if self._undoing:
                 await asyncio.wait(self._undoing)
-            if invalidator.pending.blocked(wanted := dict.fromkeys(names, tags)):
+            if invalidator.pending.names and invalidator.pending.blocked(
+                wanted := dict.fromkeys(names, tags)
+            ):
                 await self.wait_for_pending()
                 blocked = invalidator.pending.blocked(wanted)
             outcomes = await in_groups(put, writes)

@@ -13,6 +13,8 @@ LONGEST = 100 * 365 * 86_400.0
 
 def seconds(name: str, value: object, *, zero: bool = False, endless: bool = False) -> float:
     """A positive duration; `zero` and `endless` also allow 0 and `math.inf`."""
+    if type(value) is int and 0 < value <= LONGEST:
+        return float(value)
     result = as_seconds(name, value)
     if result < 0 or (result == 0 and not zero):
         raise ValueError(f"{name} must be {'zero or more' if zero else 'positive'}, not {value}")
@@ -33,7 +35,7 @@ def count(name: str, value: object, *, least: int = 1) -> int:
 
 
 def fraction(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
+    if type(value) is bool or not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not 0 <= value < 1:
         raise ValueError(f"{name} must be at least 0 and less than 1, not {value}")
@@ -57,6 +59,8 @@ def text(name: str, value: object) -> str:
 
 def collection(name: str, value: Any) -> list[Any]:
     """The items of an iterable, which is not a string mistaken for one."""
+    if type(value) is tuple or type(value) is list:
+        return [*value]
     if isinstance(value, str | bytes):
         raise TypeError(f"{name} must be a list, not a bare string; put it in [brackets]")
     if not isinstance(value, Iterable):

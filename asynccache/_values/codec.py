@@ -221,6 +221,9 @@ def _encode_with(codec: Codec, value: Any) -> tuple[int, bytes]:
 
 def is_identical(one: Any, other: Any) -> bool:
     """Whether two values would be stored alike, which is far quicker to find than by `compare`."""
+    if is_small_and_plain(one) and is_small_and_plain(other):
+        with suppress(orjson.JSONEncodeError):
+            return orjson.dumps(one) == orjson.dumps(other)
     with suppress(Unfit, Unserializable, RecursionError):
         first, second = Encoder(one), Encoder(other)
         return first.classes == second.classes and first.payload() == second.payload()

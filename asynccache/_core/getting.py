@@ -1,0 +1,50 @@
+"""Reading values by key, with no loader."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from asynccache._core import context
+from asynccache._core.driver import Driver
+from asynccache._core.fetch import Answers, look_up
+from asynccache._core.reads import Fresh
+from asynccache._keys.names import UNTAGGED, Tags
+from asynccache._support.errors import CacheUnavailable
+from asynccache._support.events import Meter
+from asynccache._values.codec import ABSENT, Serializer
+
+
+async def get_all(
+    driver: Driver, names: Sequence[bytes], serializer: Serializer, meter: Meter
+) -> Answers:
+    """The fresh values."""
+    if (within := context.current.get()) and within.bypasses(driver.cache):
+        return {}
+    entries = dict.fromkeys(names, UNTAGGED)
+    found, _ = await look_up(driver, entries, serializer, meter, adopt=True)
+    meter.count("miss", len(entries) - len(found))
+    return found
+
+
+async def get_one(driver: Driver, name: bytes, serializer: Serializer, meter: Meter) -> Any:
+    """The fresh value or `ABSENT`, with the shortcut that `fetch_one` has."""
+    local = driver.local
+    if local and (value := local.serve(name, UNTAGGED, serializer, True)) is not ABSENT:
+        meter.count("local_hit")
+        return value
+    version = local.version() if local else None
+    if not (driver.pending.names or context.current.get()):
+        expected, found = driver.carried.get(name, UNTAGGED), None
+        try:
+            reply = await driver.read_one(name, expected.wanted)
+        except CacheUnavailable:
+            pass
+        else:
+            classify = driver.reader.classify
+            found = classify(reply, name, UNTAGGED, expected, serializer, version, True)
+        if type(found) is Fresh:
+            meter.count("hit")
+            return found.value
+        if type(found) is not Tags:
+            meter.count("miss")
+            return ABSENT
+    return (await get_all(driver, [name], serializer, meter)).get(name, ABSENT)
