@@ -59,7 +59,7 @@ class Execution:
         table, source, sets = self._table, self._write.source, self._arguments.sets
         followed = {name for name, key in table.keys.items() if key.kind}
         by_primary_key = table.primary and self._old.keys() >= set(table.primary)
-        if not source or not by_primary_key or followed <= self._old.keys():
+        if not (source and sets and by_primary_key) or followed <= self._old.keys():
             return
         if not all(self._schema.catalog.has_column(self._write.table, key) for key in table.keys):
             return

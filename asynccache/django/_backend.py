@@ -38,7 +38,7 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
         return None if seconds is None else max(0, int(seconds))
 
     def validate_key(self, key: str) -> None:
-        # Django's own check takes a tenth of a local hit, and can find nothing in other keys.
+        # Django's own check is slower, and can find nothing in other keys.
         if len(key) > MEMCACHE_MAX_KEY_LENGTH or " " in key or not key.isprintable():
             super().validate_key(key)
 

@@ -35,5 +35,5 @@ async def _release(load: RunningLoad, close: "partial[None]") -> None:
 
 
 def _close(db: Any, thread: int) -> None:
-    if thread == threading.get_ident() and db.autocommit:
+    if thread == threading.get_ident() and not db.in_atomic_block:
         db.close()

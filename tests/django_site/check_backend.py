@@ -314,7 +314,7 @@ def test_track_reaches_get_or_set(backend, rows):
 
     end = track(default)
     try:
-        assert number() == backend.get_or_set("outer", number) == 0
+        assert number() == backend.get_or_set("outer", number) == backend.get("outer") == 0
         with transaction.atomic():
             Task.objects.filter(id=1).update(n=7)
             assert backend.get_or_set("own", lambda: Task.objects.get(id=1).n) == 7

@@ -140,6 +140,9 @@ def test_raw_cursors(probe):
     assert probe.reloaded() == TWO
     sql("UPDATE site_task SET n = 5 WHERE id = %s", [1])
     assert probe.reloaded() == ONE | TENANTS
+    with transaction.atomic():
+        many("UPDATE site_task SET n = %s WHERE id = %s", [])
+    probe.reloaded()
     many("INSERT INTO site_task (id, tenant_id, n) VALUES (%s, %s, 0)", [(3, 1), (4, 1)])
     assert probe.reloaded() == {"tenant1", "all"}
 
