@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from asgiref.sync import sync_to_async
 from django.core.exceptions import SynchronousOnlyOperation
+from redis import ResponseError
 
 from asynccache import Cache, CacheUnavailable, keep_private, untracked
 from asynccache.django import _signing, _track, _withheld
@@ -32,6 +33,10 @@ _EXACT = 2**53
 
 class CounterUnavailable(CacheUnavailable, ValueError):
     """Code that is written for Django takes `ValueError` for an absent counter, and goes on."""
+
+
+class NotACounter(ResponseError, TypeError):
+    """`RedisCache` raises the first, and Django's other backends the second."""
 
 
 class Operations:
@@ -161,9 +166,9 @@ class Operations:
             if (old := await self.get(key)) is MISSING or not left or left < 0:
                 raise KeyError(key)
             if type(old) is not int or not isinstance(delta, int):
-                raise TypeError("incr and decr need an int, and a key that holds one")
+                raise NotACounter("incr and decr need an int, and a key that holds one")
             if max(abs(old), abs(total := old + delta)) > LARGEST:
-                raise OverflowError("A counter must fit in 64 bits")
+                raise NotACounter("A counter must fit in 64 bits")
             ttl = math.inf if left > LONGEST / 2 else left
             if await self._face.compare_and_set(key, old, total, ttl=ttl):
                 return total

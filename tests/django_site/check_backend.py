@@ -104,7 +104,7 @@ def outcome(method, args, kwargs):
         return repr(method(*args, **kwargs))
     except ValueError:
         return "not found"
-    except (redis.ResponseError, TypeError, OverflowError):
+    except redis.ResponseError:
         return "no counter"
 
 
