@@ -127,7 +127,7 @@ class Helpers:
                 name, tags, address_of = known.get(handle) or work_out(args, kwargs, handle)
                 if (result := local.serve(name, tags, serializer)) is not absent:
                     if not address_of and (shared := local.shared_copy(name, tags, serializer)):
-                        served[handle] = shared
+                        addresses.note_served(handle, shared)
                     if callbacks:
                         meter.count("local_hit")
                     else:

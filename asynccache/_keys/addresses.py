@@ -6,11 +6,12 @@ Working them out takes longer than all the rest of a local hit.
 from collections.abc import Callable, Hashable
 from datetime import date
 from enum import EnumType
+from operator import itemgetter
 from typing import Any, TypeAlias
 from uuid import UUID
 
 from asynccache._keys.binding import Arguments, Keywords
-from asynccache._keys.names import Tags, entry_name
+from asynccache._keys.names import LONGEST_WHOLE, UNTAGGED, Tags, entry_name
 from asynccache._keys.scheme import KeyScheme, class_of
 
 Address: TypeAlias = tuple[bytes, Tags, "AddressOf | None"]
@@ -18,6 +19,7 @@ Address: TypeAlias = tuple[bytes, Tags, "AddressOf | None"]
 AddressOf: TypeAlias = Callable[[Arguments, Keywords], Address]
 
 _REMEMBERED = 4096
+_MOST_SERVED = 16_384
 _LONGEST_TEXT = 200
 
 SIMPLE = frozenset({int, str, type(None), UUID, date})
@@ -31,11 +33,13 @@ class Addresses:
         self._scheme = scheme
         self.known: dict[Hashable, Address] = {}
         self.served: dict[Hashable, Callable[[], Any]] = {}
-        """For some of the known calls, a weak reference to the local copy that answered."""
+        """For calls with simple arguments, a weak reference to the local copy that answered."""
         self.handle_of: Callable[..., Hashable] = _no_handle
         self.arity = -1
         """1 if a call with one positional argument of a `SIMPLE` type has that as its handle."""
-        self._form: tuple[str, Tags] | None = None
+        self._form, self._tags = b"", UNTAGGED
+        self._in_order: Callable[[Any], Any] | None = None
+        """None until a call with ints has shown whether there is a form for them."""
         if scheme.inputs is not None:
             parts = [
                 f"({name} if _type_({name}) in _simple_ else _other_({name}))"
@@ -52,28 +56,38 @@ class Addresses:
     def forget(self) -> None:
         self.known.clear()
         self.served.clear()
-        self._form = None
+        self._form, self._in_order = b"", None
+
+    def note_served(self, handle: Hashable, copy: Callable[[], Any]) -> None:
+        if len(self.served) >= _MOST_SERVED:
+            self.served.clear()
+        self.served[handle] = copy
 
     def work_out(self, args: Arguments, kwargs: Keywords, handle: Hashable = ...) -> Address:
         if handle is ...:
             handle = self.handle_of(*args, **kwargs)
-        parts = handle if type(handle) is tuple else (handle,)
-        is_ids = type(handle) is int or _INT.issuperset(map(type, parts))
-        if is_ids and self._form and self._form[0]:
-            name, tags = entry_name(self._form[0].format(*parts)), self._form[1]
+        name, form, tags = b"", self._form, self._tags
+        if form and type(handle) is int:
+            name = form % handle
+        elif form and self._in_order and _are_ints(handle):
+            name = form % self._in_order(handle)
+        if 0 < len(name) <= LONGEST_WHOLE:
+            if len(self.known) >= _REMEMBERED:  # Forgetting others would cost more than it saves.
+                return name, tags, None
         else:
             scheme = self._scheme
             values = scheme.values_of(*args, **kwargs)
             key = scheme.key(values)
             name, tags = entry_name(key), scheme.tags(values, key)
-            if is_ids and not self._form:
-                self._form = scheme.form_for_ints(values), tags
-            for part in parts:
+            for part in handle if type(handle) is tuple else (handle,):
                 if part is _UNKNOWABLE or (type(part) is str and len(part) > _LONGEST_TEXT):
                     return name, tags, self._work_out_again
+            if not self._in_order and (type(handle) is int or _are_ints(handle)):
+                form, order = scheme.form_for_ints(values) or (b"", [0])
+                self._tags, self._in_order = tags, itemgetter(*order)
+                self._form = form
         if len(self.known) >= _REMEMBERED:
             self.known.clear()
-            self.served.clear()
         address = self.known[handle] = name, tags, None
         return address
 
@@ -85,6 +99,10 @@ _INT = frozenset({int})
 _UNKNOWABLE = object()
 _BOOLS = (object(), object())
 """They stand in for False and True, which equal 0 and 1."""
+
+
+def _are_ints(handle: Any) -> bool:
+    return type(handle) is tuple and _INT.issuperset(map(type, handle))
 
 
 def _other(value: Any) -> Hashable:

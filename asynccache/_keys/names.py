@@ -16,6 +16,8 @@ Values: TypeAlias = dict[bytes, bytes | None]
 """What is stored under each name. In a request, only the names count."""
 
 _LONGEST = 200
+LONGEST_WHOLE = len("v:{}") + _LONGEST
+"""A longer name ends in a digest."""
 _START = re.compile(rb"[^:(]*+(?=[:(])")
 
 

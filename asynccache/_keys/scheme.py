@@ -16,7 +16,7 @@ from asynccache._keys.declared import ANYTHING, Declared
 from asynccache._keys.defaults import is_marker, marked_value
 from asynccache._keys.identity import Default, has_identity, identify_argument, scalar_text
 from asynccache._keys.modules import qualified_name
-from asynccache._keys.names import Tags, entry_name, function_tag, tag_name
+from asynccache._keys.names import LONGEST_WHOLE, Tags, entry_name, function_tag, tag_name
 from asynccache._keys.template import Template
 
 _STAND_IN = -random.SystemRandom().getrandbits(128)
@@ -156,25 +156,29 @@ class KeyScheme:
                 return [f"{before}{id}{after}" for id in ids]
         return [key(own) for own[index] in ids]
 
-    def form_for_ints(self, values: Sequence[Any]) -> str:
-        """For `str.format`: the key of any call whose `inputs` are ints, as those of this one are.
+    def form_for_ints(self, values: Sequence[Any]) -> tuple[bytes, list[int]] | None:
+        """For `%`: the entry's name for any call whose `inputs` are ints, as those of this one are.
 
-        It is empty where that is not so simple, or such calls differ in their tags.
+        With it comes the order of the inputs in it. None where the name is not so simple, or such
+        calls differ in their tags.
         """
         own, inputs = list(values), self.inputs or []
         settled = all(int in declared.settled for _, _, declared in self._spelled)
-        for number, name in enumerate(inputs):
-            own[self.names.index(name)] = _STAND_IN * (number + 2)
-        if not settled or not self.whole.issuperset(inputs) or self.keywords:
-            return ""
-        if self.tags(own, key := self.key(own)) is not self._fixed_tags:
-            return ""
-        form = key.replace("{", "{{").replace("}", "}}")
-        for number in range(len(inputs)):
-            if form.count(text := str(_STAND_IN * (number + 2))) != 1:
-                return ""
-            form = form.replace(text, f"{{{number}}}")
-        return form
+        if not (inputs and settled and self.whole.issuperset(inputs)) or self.keywords:
+            return None
+        stand_ins = [_STAND_IN * (number + 2) for number in range(len(inputs))]
+        for name, stand_in in zip(inputs, stand_ins, strict=True):
+            own[self.names.index(name)] = stand_in
+        form_name, texts = entry_name(key := self.key(own)), [b"%d" % it for it in stand_ins]
+        if self.tags(own, key) is not self._fixed_tags or len(form_name) > LONGEST_WHOLE:
+            return None
+        if any(form_name.count(text) != 1 for text in texts):
+            return None
+        order = sorted(range(len(texts)), key=lambda number: form_name.index(texts[number]))
+        form = form_name.replace(b"%", b"%%")
+        for text in texts:
+            form = form.replace(text, b"%d")
+        return form, order
 
     def _automatic_key(self, values: Sequence[Any]) -> str:
         parts = [

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from hashlib import sha1
 from typing import Any, TypeAlias, TypeVar
 
@@ -72,13 +72,15 @@ class Reply:
         """Of the last valid entry, which had `tags`. Readers note it here, as most are alike."""
 
 
-@dataclass(slots=True)
 class Read:
     """One `MGET`, and those who wait for it."""
 
-    keys: Values = field(default_factory=dict)
-    readers: list[asyncio.Future[Reply]] = field(default_factory=list)
-    last: Values | None = None
+    __slots__ = ("keys", "last", "readers")
+
+    def __init__(self) -> None:
+        self.keys: Values = {}
+        self.readers: list[asyncio.Future[Reply]] = []
+        self.last: Values | None = None
 
 
 class Batch:

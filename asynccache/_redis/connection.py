@@ -72,8 +72,8 @@ class Connection(asyncio.Protocol):
         return self._stream is not None and not self._stream.is_closing()
 
     def send(self, data: bytes) -> None:
-        if self._stream and self.is_open:
-            self._stream.write(data)
+        if self._stream and not (transport := self._stream.transport).is_closing():
+            transport.write(data)
 
     def progressed(self) -> bool:
         """Whether, since this was last asked, bytes have arrived or some of ours have left."""

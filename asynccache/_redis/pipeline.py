@@ -69,7 +69,7 @@ class Pipeline:
 
     def read(self, prefix: bytes, key: bytes, others: Values) -> asyncio.Future[Reply]:
         """Values for `key` and the keys of `others`, among others that have the same prefix."""
-        batch = self._open or self._begin()
+        batch = self._open or self._begin(at_once=self._lone_reads >= _ALONE and not self._sent)
         read = batch.reads.get(prefix) or batch.reads.setdefault(prefix, Read())
         future: asyncio.Future[Reply] = Future(loop=self.loop)
         read.readers.append(future)
@@ -84,7 +84,7 @@ class Pipeline:
         if key not in keys:
             keys[key] = None
             batch.room -= 1
-        if batch.room <= 0 or (self._lone_reads >= _ALONE and not self._sent):
+        if batch.room <= 0:
             self._close_batch()
         return future
 
@@ -129,14 +129,17 @@ class Pipeline:
 
     # Sending
 
-    def _begin(self) -> Batch:
+    def _begin(self, *, at_once: bool = False) -> Batch:
         if self._breaker and self._breaker.down:
             raise CacheUnavailable(self._breaker.cause)
         if self._closed:
             raise CacheUnavailable("The cache was closed")
         self._open = batch = Batch()
         self._queued.append(batch)
-        self.loop.call_soon(self._flush, context=self._context)
+        if at_once:
+            batch.room = 0
+        else:
+            self.loop.call_soon(self._flush, context=self._context)
         return batch
 
     def _close_batch(self) -> None:
@@ -181,7 +184,7 @@ class Pipeline:
         )
 
     def _pack(self, batch: Batch) -> bytes:
-        commands = [self._pack_call(call) for call in batch.calls]
+        commands = [*map(self._pack_call, batch.calls)] if batch.calls else []
         for prefix, read in batch.reads.items():
             commands.append(pack_command((b"MGET", *[prefix + key for key in read.keys])))
         batch.expected = len(commands)
