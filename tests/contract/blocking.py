@@ -3,6 +3,9 @@
 Each call that a test awaits on its own loop is made instead through `.sync`, in a thread that
 stands for the calling task. Loaders still run on that loop, where their gates are, while the thread
 blocks. Calls made `elsewhere` stay async, so those tests also set one face against the other.
+
+Tests count on calls that start together reaching their loads in order, and before any loader runs.
+So cached calls take turns: each has its turn until it first waits for a load, or returns.
 """
 
 import asyncio
@@ -12,6 +15,7 @@ import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from types import SimpleNamespace
 from weakref import WeakKeyDictionary
 
 from asynccache import BloomFilter, Cache, Lock, RateLimiter
@@ -19,6 +23,7 @@ from asynccache._api.batch import BatchHelpers
 from asynccache._api.engine import Engine
 from asynccache._api.function import Helpers
 from asynccache._api.invalidating import Invalidating
+from asynccache._core.blocking_driver import BlockingDriver
 from asynccache._support import coroutines
 from asynccache._support.blocking import block
 from asynccache._support.loop_thread import own
@@ -63,7 +68,9 @@ LEFT_OUT = {
 """Modules and tests, by reason. `tests/blocking` has their counterparts for threads."""
 
 _threads = WeakKeyDictionary()
-_loops = []
+_test = SimpleNamespace()
+"""The running test's `loop`, and the lock for its calls' `turn`."""
+_this_thread = threading.local()
 
 
 def leaves_out(item):
@@ -73,15 +80,19 @@ def leaves_out(item):
 
 
 def install(monkeypatch):
+    _test.turn = asyncio.Lock()
     for kind in (Cache, RateLimiter, BloomFilter):
         for name, method in list(vars(kind).items()):
             if inspect.iscoroutinefunction(method) and name[0] != "_" and name != "aclose":
-                monkeypatch.setattr(kind, name, _routed(method, _through_sync(name)))
+                monkeypatch.setattr(
+                    kind, name, _routed(method, _through_sync(name), in_turn=name == "get_or_load")
+                )
     for kind, name in [(Helpers, "caller"), (BatchHelpers, "caller"), (Helpers, "_method")]:
         monkeypatch.setattr(kind, name, _routing(vars(kind)[name]))
     exit_ = _routed(Invalidating.__aexit__, Invalidating.__exit__)
     monkeypatch.setattr(Invalidating, "__aexit__", exit_)
-    monkeypatch.setattr(coroutines, "_application_loop", lambda: _loops[0])
+    monkeypatch.setattr(coroutines, "_application_loop", _loop_after_all_turns)
+    monkeypatch.setattr(BlockingDriver, "wait", _ending_the_turn(BlockingDriver.wait))
     monkeypatch.setattr(Engine, "idle", _with_own_loop(Engine.idle))
     _route_locks(monkeypatch)
 
@@ -108,8 +119,9 @@ def _through_sync(name):
     return lambda target, /, *args, **kwargs: getattr(target.sync, name)(*args, **kwargs)
 
 
-def _routed(awaited, blocking, in_context=True):
-    is_the_tests, in_a_thread = _is_the_tests, _in_a_thread  # It gets other globals.
+def _routed(awaited, blocking, in_context=True, in_turn=False):
+    # It gets other globals.
+    is_the_tests, in_a_thread = _is_the_tests, _in_turn if in_turn else _in_a_thread
 
     @functools.wraps(awaited)
     async def routed(*args, **kwargs):
@@ -131,7 +143,9 @@ def _routing(make):
         goes_on = bool(policy.expiry.stale_for) or policy.expiry.soft_timeout < math.inf
         twin = helpers.blocking(detach=policy.detach and goes_on)
         blocking = make(twin, *name)
-        return _routed(made, blocking if name else lambda *a, **k: block(blocking(*a, **k)))
+        return _routed(
+            made, blocking if name else lambda *a, **k: block(blocking(*a, **k)), in_turn=not name
+        )
 
     return routing
 
@@ -144,7 +158,7 @@ def _thread():
 
 
 async def _in_a_thread(call, in_context):
-    _loops[:], context = [asyncio.get_running_loop()], copy_context()
+    _test.loop, context = asyncio.get_running_loop(), copy_context()
 
     def run():
         try:
@@ -156,6 +170,44 @@ async def _in_a_thread(call, in_context):
     if error:
         raise error
     return result
+
+
+async def _in_turn(call, in_context):
+    loop, ended = asyncio.get_running_loop(), []
+    turn = _test.turn
+
+    def end():
+        if not ended:
+            ended.append(True)
+            loop.call_soon_threadsafe(turn.release)
+
+    def run():
+        _this_thread.end_turn = end
+        try:
+            return call()
+        finally:
+            end()
+
+    await turn.acquire()
+    return await _in_a_thread(run, in_context)
+
+
+def _end_turn():
+    getattr(_this_thread, "end_turn", list)()
+
+
+def _ending_the_turn(wait):
+    return lambda driver, waiter: _end_turn() or wait(driver, waiter)
+
+
+def _loop_after_all_turns():
+    async def queue():
+        async with _test.turn:
+            pass
+
+    _end_turn()
+    asyncio.run_coroutine_threadsafe(queue(), _test.loop).result(60)
+    return _test.loop
 
 
 def _with_own_loop(idle):
