@@ -20,9 +20,10 @@ from asynccache._api.blocking_engine import blocking_engine
 from asynccache._api.cache import Cache
 from asynccache._api.engine import Engine
 from asynccache._core.blocking_calls import any_loader, in_place
+from asynccache._keys.names import UNTAGGED, entry_name
 from asynccache._support.blocking import Face, block, described_as, handed_over, stepped
 from asynccache._support.loop_thread import loaders, own
-from asynccache._values.codec import CodecOption
+from asynccache._values.codec import ABSENT, CodecOption, serializer_for
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -50,6 +51,25 @@ def _with_any_loader(method: Callable[Concatenate[Cache, str, Any, P], Any]) -> 
         return block(method(face._target, key, any_loader(loader), *args, **kwargs))
 
     return cast("_GetOrLoad[P]", described_as(method, get_or_load))
+
+
+def _with_local_shortcut(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For `get`. Stepping through its coroutines would take most of a local hit."""
+    untyped = serializer_for(None, None)
+
+    def get(face: "SyncCache", /, key: str, default: Any = None, **options: Any) -> Any:
+        cache = face._cache
+        if not options and type(key) is str and (local := cache._lifetime.local):
+            value = local.serve(entry_name(key), UNTAGGED, untyped, True)
+            if value is not ABSENT:
+                if (meter := cache._observers.meter("get")).callbacks:
+                    meter.count("local_hit")
+                else:
+                    meter.stats.local_hits += 1
+                return value
+        return block(method(face._target, key, default, **options))
+
+    return described_as(method, get)
 
 
 class _HasSync(Protocol[S]):
@@ -114,7 +134,7 @@ class SyncCache(Face[Cache]):
         def get_many(self, *args: Any, **kwargs: Any) -> Any: ...
 
     else:
-        get = stepped(Cache.get)
+        get = _with_local_shortcut(Cache.get)
         get_many = stepped(Cache.get_many)
 
     set = stepped(Cache.set)

@@ -56,7 +56,7 @@ def loads(key: str, stored: object, serializer: Any) -> Any:
 
 def _signature(signer: blake2b, key: str, payload: bytes) -> bytes:
     signer = signer.copy()
-    signer.update(f"{len(key)}:{key}".encode("utf-8", "surrogatepass"))
+    signer.update(key.encode("utf-8", "surrogatepass") + b"\xff")  # No text has that byte.
     signer.update(payload)
     return signer.digest()
 
