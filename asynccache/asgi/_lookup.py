@@ -37,7 +37,7 @@ async def answer(render: Render, address: Address, page: Page | None) -> None:
                 route.unshareable.note(address)
                 break
             if render.alone:
-                route.unshareable.pop(address, None)
+                route.unshareable.forget(address)
             if not (differences := page.differs(request)) or page == render.page:
                 if render.task:
                     return await render.answer_with(page)

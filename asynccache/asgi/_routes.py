@@ -1,6 +1,5 @@
 """Which paths are cached, and under which keys and tags."""
 
-import itertools
 import re
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -22,21 +21,27 @@ from asynccache.asgi._rule import Rule
 Rules: TypeAlias = Mapping[str, Rule | Duration | None]
 
 _CODEC = PageCodec()
-_MOST_REMEMBERED = 2048
+_MOST_REMEMBERED = 4096
 _LONGEST_REMEMBERED = 2048
 _REMEMBER_UNSHAREABLE = 60.0
 
 
-class Unshareable(dict[Address, float]):
-    """The pages whose last render in this process was for its own client, and until when."""
+class Unshareable(dict[bytes, float]):
+    """The pages whose last render in this process was for its own client, and until when.
+
+    They go by the name in their address.
+    """
 
     def note(self, address: Address) -> None:
         if len(self) >= _MOST_REMEMBERED:
             self.clear()
-        self[address] = time.monotonic() + _REMEMBER_UNSHAREABLE
+        self[address[0]] = time.monotonic() + _REMEMBER_UNSHAREABLE
 
     def has(self, address: Address) -> bool:
-        return self.get(address, 0) > time.monotonic()
+        return self.get(address[0], 0) > time.monotonic()
+
+    def forget(self, address: Address) -> None:
+        self.pop(address[0], None)
 
 
 class Route:
@@ -73,8 +78,11 @@ class Route:
         if address := self._known.get(identity):
             return address
         text, scope = ascii(identity), request.scope
-        values = {"user": [request.user or ""]} | self._parameters(scope)
-        tags = self.path_tags(scope) + _render(self.rule.tags, values)
+        readings = self._readings(scope)
+        tags = _with_prefixes(_render([self._path_tag], readings), scope)
+        for reading in readings if self.rule.user else ():
+            reading["user"] = request.user or ""
+        tags += _render(self.rule.tags, readings)
         address = self.entries.address(f"page:{self.name}:{digest(text)}", tags)
         if len(self._known) >= _MOST_REMEMBERED:
             self._known.clear()
@@ -83,21 +91,16 @@ class Route:
         return address
 
     def path_tags(self, scope: Scope) -> list[str]:
-        """The tags on every response for one path, whatever its host, query, user or variant.
+        """The tags on every response for one path, whatever its host, query, user or variant."""
+        return _with_prefixes(_render([self._path_tag], self._readings(scope)), scope)
 
-        The path may have the prefix that it is mounted under, with or without a proxy's part.
-        """
-        root, outermost = scope.get("root_path", ""), scope.get("app_root_path", "")
-        prefixes = {"", root.rstrip("/"), root.removeprefix(outermost).rstrip("/")}
-        paths = [
-            it.removeprefix("page:") for it in _render([self._path_tag], self._parameters(scope))
-        ]
-        bare = [prefix for prefix in prefixes if prefix and paths == ["/"]]
-        return [f"page:{it}" for it in (*map("".join, itertools.product(prefixes, paths)), *bare)]
-
-    def _parameters(self, scope: Scope) -> dict[str, list[str]]:
+    def _readings(self, scope: Scope) -> list[dict[str, str]]:
+        """The path's parameters, in each combination of their spellings."""
+        readings: list[dict[str, str]] = [{}]
         match = self._match(route_path(scope))
-        return {name: _spellings(v) for name, v in match.groupdict().items()} if match else {}
+        for name, text in match.groupdict().items() if match else ():
+            readings = [{**known, name: it} for known in readings for it in _spellings(text)]
+        return readings
 
 
 class Routes:
@@ -126,26 +129,31 @@ class Routes:
         return None
 
 
-def _render(templates: list[TagTemplate], values: Mapping[str, list[str]]) -> list[str]:
-    tags = (
-        template.render(dict(zip(template.fields, choice, strict=True)))
-        for template in templates
-        for choice in itertools.product(*(values[name] for name in template.fields))
-    )
-    return [tag for tag in tags if tag]
+def _render(templates: list[TagTemplate], readings: list[dict[str, str]]) -> list[str]:
+    return [tag for template in templates for it in readings if (tag := template.render(it))]
 
 
-def _spellings(text: str) -> list[str]:
+def _with_prefixes(tags: list[str], scope: Scope) -> list[str]:
+    """A path's tags, and the same under its mount's prefix, with and without a proxy's part."""
+    if not (root := scope.get("root_path")):
+        return tags
+    inner = root.removeprefix(scope.get("app_root_path", ""))
+    prefixes = [f"page:{prefix}" for it in (root, inner) if (prefix := it.rstrip("/"))]
+    mounted = [prefix + tag.removeprefix("page:") for prefix in prefixes for tag in tags]
+    return tags + mounted + (prefixes if tags == ["page:/"] else [])
+
+
+def _spellings(text: str) -> set[str]:
     """A parameter as it was sent, and as the application will spell it if it parses it.
 
     `/products/007` shows product 7, so invalidating `product:7` has to reach it.
     """
     found = {text}
     whole, _, fraction = text.strip().partition(".")
-    if not fraction.strip("0"):
+    if whole[-1:].isdigit() and not fraction.strip("0"):
         with suppress(ValueError):
             found.add(str(int(whole)))
     if len(text) >= 32:
         with suppress(ValueError):
             found.add(str(UUID(text)))
-    return list(found)
+    return found

@@ -124,7 +124,7 @@ def parse(command: str, benchmarks: Sequence[str]) -> tuple[list[str], Options]:
     for flag, meaning in [
         ("--only", "operations, speeds, storm, writes: the cases to measure"),
         ("--through", "operations: the interfaces to measure"),
-        ("--peers", "speeds, races, replay, writes, threads: the libraries to measure"),
+        ("--peers", "speeds, races, pages, replay, writes, threads: the libraries to measure"),
     ]:
         parser.add_argument(
             flag,

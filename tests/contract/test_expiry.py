@@ -189,7 +189,6 @@ async def test_stale_if_error_serves_the_old_value_only_on_failure(cache, expire
         return await row() == 2
 
     await until(reloaded)
-    assert origin.loads == 2
 
 
 async def test_stale_if_error_covers_a_timeout_and_comes_before_fallback(

@@ -187,10 +187,11 @@ async def test_a_detached_render_is_stored_though_its_request_is_cancelled(site,
 
 
 @pytest.mark.parametrize("hangs", ["before its headers", "in a stream"])
-async def test_a_render_that_has_no_request_left_does_not_run_for_ever(site, make_cache, hangs):
-    ended = asyncio.Event()
+async def test_a_render_that_has_no_request_left_does_not_run_for_ever(site, cache, hangs):
+    began, ended = asyncio.Event(), asyncio.Event()
 
     async def endless(scope, receive, send):
+        began.set()
         try:
             if hangs == "in a stream":
                 await send(start())
@@ -199,10 +200,12 @@ async def test_a_render_that_has_no_request_left_does_not_run_for_ever(site, mak
         finally:
             ended.set()
 
-    cache = make_cache(load_timeout=0.3)
     await expired(site, cache, stale_for=60)
     app = caching(endless, cache, Rule(60, stale_for=60, detach=True))
     assert (await Exchange(app)).text == "v1 #1"
+    await soon(began.wait())
+    for load in cache._lifetime.engine().table.loads if hangs == "before its headers" else ():
+        load.owner.timeout = load.due = 0
     await soon(ended.wait())
 
 

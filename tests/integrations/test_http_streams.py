@@ -260,7 +260,7 @@ async def test_the_application_judges_conditions_once_its_page_is_known_to_be_un
 ):
     site.headers, app = {"cache-control": "no-cache"}, caching(site, cache)
     for _ in range(2):
-        await Exchange(app, headers={"if-none-match": '"a"'})
+        await Exchange(app, "/page?" + "long" * 999, {"if-none-match": '"a"'})
     assert [header(scope, "if-none-match") for scope in site.scopes] == [b"", b'"a"']
 
 
