@@ -11,6 +11,9 @@ from asynccache._keys.names import UNTAGGED, Tags
 from asynccache._support.errors import CacheUnavailable
 from asynccache._support.events import Meter
 from asynccache._values.codec import ABSENT, Serializer
+from asynccache._values.entry import HEAD_SIZE
+
+_DURABLE = UNTAGGED.durable()
 
 
 async def get_all(
@@ -39,7 +42,9 @@ async def get_one(driver: Driver, name: bytes, serializer: Serializer, meter: Me
         except CacheUnavailable:
             pass
         else:
-            classify = driver.reader.classify
+            raw, classify = reply.values[name], driver.reader.classify
+            if raw and expected is UNTAGGED and raw.startswith(_DURABLE.label, HEAD_SIZE):
+                expected = _DURABLE  # It has the same keys, and spares parsing the entry.
             found = classify(reply, name, UNTAGGED, expected, serializer, version, True)
         if type(found) is Fresh:
             meter.count("hit")

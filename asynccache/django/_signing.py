@@ -6,7 +6,7 @@ else is unpickled. An integer is stored as it is, for Redis to add to.
 
 import logging
 import pickle
-from functools import cache
+from functools import cache, lru_cache
 from hashlib import blake2b
 from hmac import compare_digest
 from typing import Any
@@ -21,6 +21,7 @@ MISSING: Any = object()
 LARGEST = 2**63 - 1
 """Of the integers that Redis counts with."""
 _SIZE = 20
+_SMALL = 1024
 
 
 class Pickler:
@@ -44,14 +45,21 @@ def loads(key: str, stored: object, serializer: Any) -> Any:
     """`MISSING` for what is not signed, or can no longer be read."""
     if type(stored) is not bytes:
         return stored if type(stored) is int else MISSING
-    signature, payload = stored[:_SIZE], stored[_SIZE:]
-    for signer in _signers():
-        if compare_digest(_signature(signer, key, payload), signature):
-            try:
-                return serializer.loads(payload)
-            except Exception as error:  # A deploy has moved its class, for one.
-                log.warning("A stored value could not be read (%s)", type(error).__name__)
+    if (_is_signed if len(stored) > _SMALL else _was_signed)(key, stored):
+        try:
+            return serializer.loads(stored[_SIZE:])
+        except Exception as error:  # A deploy has moved its class, for one.
+            log.warning("A stored value could not be read (%s)", type(error).__name__)
     return MISSING
+
+
+def _is_signed(key: str, stored: bytes) -> bool:
+    signature, payload = stored[:_SIZE], stored[_SIZE:]
+    return any(compare_digest(_signature(one, key, payload), signature) for one in _signers())
+
+
+_was_signed = lru_cache(4096)(_is_signed)
+"""For hot values, whose check would be a fifth of a local hit."""
 
 
 def _signature(signer: blake2b, key: str, payload: bytes) -> bytes:
@@ -71,6 +79,7 @@ def _signers() -> list[blake2b]:
 
 def _forget_signers(**_: object) -> None:
     _signers.cache_clear()
+    _was_signed.cache_clear()
 
 
 setting_changed.connect(_forget_signers)
