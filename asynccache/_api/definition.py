@@ -40,8 +40,8 @@ class Definition:
         self._objects: list[Callable[[], Any]] = []
         self.add_parts(part for layer in layers for part in _parts(layer, layers))
         objects = {name for name, value in captured.items() if not _constant(value)}
-        self.request = next(_coroutines_given(inner, objects), None)
-        """The coroutine function, if any, whose arguments this is a closure over."""
+        self.request = next(_handlers_given(inner, objects), None)
+        """The coroutine function or view, if any, whose arguments this is a closure over."""
 
     def add_parts(self, parts: Iterable[Any]) -> None:
         """Note things that the function's answers may depend on."""
@@ -127,11 +127,12 @@ def _captured(function: Any, layers: list[Any]) -> dict[str, Any]:
     return values
 
 
-def _coroutines_given(function: Any, names: set[str]) -> Iterator[str]:
+def _handlers_given(function: Any, names: set[str]) -> Iterator[str]:
     for frame in enclosing_frames(function) if names else ():
         code = frame.f_code
-        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        if code.co_flags & inspect.CO_COROUTINE and names.intersection(parameters):
+        given = names.intersection(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+        # Any other plain function may be an application's factory.
+        if "request" in given or (given and code.co_flags & inspect.CO_COROUTINE):
             yield code.co_name
 
 

@@ -136,6 +136,9 @@ class Lock:
 
     async def _acquire_for(self, caller: Owner | None, blocks: bool = False) -> Literal[True]:
         """Outside a task, as under `async_to_sync`, the task that runs it is about to end."""
+        # Otherwise the release of a lost hold of this object's could free the new one.
+        if self._holds and (kept := self._kept()) and not kept.blocks and (loss := kept.loss()):
+            raise loss
         hold = await self._acquire(caller or current_owner(), blocks)
         if caller is None and hold.depth == 1:
             self._pass_on(hold)
@@ -147,8 +150,6 @@ class Lock:
                 raise loss
             hold.depth += 1
             return hold
-        if self._holds and (kept := self._kept()) and (loss := kept.loss()):
-            raise loss
         hold = self._obtain_blocking(owner) if blocks else await self._obtain(owner)
         self._holds[hold], ended = None, functools.partial(self._owner_ended, hold)
         owner.add_done_callback(ended)

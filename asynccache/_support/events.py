@@ -85,18 +85,6 @@ class Check:
     detail: str
 
 
-_COUNTER = {
-    "hit": "hits",
-    "local_hit": "local_hits",
-    "stale_hit": "stale_hits",
-    "miss": "misses",
-    "coalesced": "coalesced",
-    "refused": "refused",
-    "shed": "shed",
-    "load_start": "loads",
-}
-
-
 def _snapshot(stats: Stats) -> Stats:
     tallies = {name: getattr(stats, name).copy() for name in ("unstored", "bypassed", "split")}
     return replace(stats, **tallies)
@@ -142,8 +130,24 @@ class Meter:
 
     def count(self, kind: EventKind, times: int = 1) -> None:
         """Add to the counter of this kind, and report an event for each."""
-        counter, stats = _COUNTER[kind], self.stats
-        setattr(stats, counter, getattr(stats, counter) + times)
+        stats = self.stats
+        match kind:  # Between a `getattr` and a `setattr`, other threads' counts would be lost.
+            case "hit":
+                stats.hits += times
+            case "local_hit":
+                stats.local_hits += times
+            case "stale_hit":
+                stats.stale_hits += times
+            case "miss":
+                stats.misses += times
+            case "coalesced":
+                stats.coalesced += times
+            case "refused":
+                stats.refused += times
+            case "shed":
+                stats.shed += times
+            case "load_start":
+                stats.loads += times
         if self.callbacks:
             for _ in range(times):
                 self._observers.emit(Event(kind, self.name))
@@ -162,6 +166,7 @@ class Meter:
 
     def unstored(self, reason: Unstored, times: int = 1) -> None:
         for _ in range(times):
-            self.stats.unstored[reason] = self.stats.unstored.get(reason, 0) + 1
+            (counts := self.stats.unstored).setdefault(reason, 0)
+            counts[reason] += 1
             if self.callbacks:
                 self._observers.emit(Event("unstored", self.name, reason=reason))

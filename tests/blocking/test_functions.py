@@ -1,6 +1,7 @@
 """Plain functions, and `.sync`: what is particular to a caller that blocks."""
 
 import asyncio
+import gc
 import inspect
 import pickle
 import threading
@@ -8,7 +9,9 @@ import time
 from contextvars import ContextVar
 
 import anyio
+import httpx
 import pytest
+from fastapi import FastAPI, Response
 
 from asynccache import (
     BloomFilter,
@@ -20,6 +23,7 @@ from asynccache import (
     RateLimiter,
     SyncCachedBatch,
     SyncCachedFunction,
+    UnstableKey,
     depends_on,
     testing,
 )
@@ -356,3 +360,48 @@ def test_a_sandbox_controls_blocking_calls(origin):
         assert [row(), row(), origin.loads] == [3, 3, 4]
     with pytest.raises(Misconfigured):
         cache.sync.get("k")
+
+
+def test_a_closure_over_a_plain_views_request_is_refused(cache):
+    def view(request):
+        @cache.cached(60)
+        def profile():
+            return request["user"]
+
+        return profile()
+
+    assert view({"user": "ann"}) == "ann"
+    gc.collect()
+    with pytest.raises(UnstableKey, match="cannot tell them apart"):
+        view({"user": "bob"})
+
+
+def test_a_cache_that_is_collected_closes_its_connection(own_server):
+    admin = own_server.client()
+    assert Cache(own_server.url).sync.set("k", 1, ttl=60)
+    gc.collect()
+    until(lambda: len(admin.client_list()) == 1)
+
+
+def test_no_thread_loses_anothers_counts(make_cache, threads):
+    sync = (cache := make_cache("memory://", local=True)).sync
+    sync.set("k", 1, ttl=60)
+    list(threads.map(lambda _: [sync.get("k") for _ in range(10_000)], range(8)))
+    assert total(cache, "hits") + total(cache, "local_hits") == 80_000
+
+
+def test_a_def_endpoint_is_cached(cache, origin):
+    app = FastAPI()
+
+    @app.get("/rows/{id}")
+    @cache.cached(60, ignore=["response"])
+    def row(id: int, response: Response) -> int:
+        response.headers["x-version"] = str(version := origin.query())
+        return version
+
+    async def get_twice():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            return [await client.get("http://shop/rows/1") for _ in range(2)]
+
+    answers = [(it.json(), it.headers["x-version"]) for it in asyncio.run(get_twice())]
+    assert answers == [(1, "1")] * 2 and origin.loads == 1

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from contextvars import Context
 
 import pytest
@@ -92,6 +92,9 @@ def test_it_is_renewed_after_its_loop_has_ended(cache):
 def test_max_hold_still_counts_and_the_loss_is_told(cache):
     asyncio.run((lock := cache.lock("a", max_hold=0.2)).acquire())
     until(lambda: is_free(cache, "a"))
+    with suppress(LockLost), lock:  # A block is not held up by it.
+        entered = True
+    assert entered
     for call in (lock.sync.acquire, lock.sync.release):
         with pytest.raises(LockLost, match="max_hold"):
             call()
