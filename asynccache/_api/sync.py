@@ -20,6 +20,7 @@ from asynccache._api.blocking_engine import blocking_engine
 from asynccache._api.cache import Cache
 from asynccache._api.engine import Engine
 from asynccache._core.blocking_calls import any_loader, in_place
+from asynccache._core.getting import get_one
 from asynccache._keys.names import UNTAGGED, entry_name
 from asynccache._support.blocking import Face, block, described_as, handed_over, stepped
 from asynccache._support.loop_thread import loaders, own
@@ -53,21 +54,23 @@ def _with_any_loader(method: Callable[Concatenate[Cache, str, Any, P], Any]) -> 
     return cast("_GetOrLoad[P]", described_as(method, get_or_load))
 
 
-def _with_local_shortcut(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For `get`. Stepping through its coroutines would take most of a local hit."""
+def _with_shortcut(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a plain `get`. Stepping through its coroutines would take most of a local hit."""
     untyped = serializer_for(None, None)
 
     def get(face: "SyncCache", /, key: str, default: Any = None, **options: Any) -> Any:
-        cache = face._cache
-        if not options and type(key) is str and (local := cache._lifetime.local):
-            value = local.serve(entry_name(key), UNTAGGED, untyped, True)
-            if value is not ABSENT:
-                if (meter := cache._observers.meter("get")).callbacks:
-                    meter.count("local_hit")
-                else:
-                    meter.stats.local_hits += 1
-                return value
-        return block(method(face._target, key, default, **options))
+        if options or type(key) is not str or not key:
+            return block(method(face._target, key, default, **options))
+        lifetime, name = face._cache._lifetime, entry_name(key)
+        meter, local = face._cache._observers.meter("get"), lifetime.local
+        if not local or (value := local.serve(name, UNTAGGED, untyped, True)) is ABSENT:
+            value = block(get_one(blocking_engine(lifetime).driver, name, untyped, meter))
+            return default if value is ABSENT else value
+        if meter.callbacks:
+            meter.count("local_hit")
+        else:
+            meter.stats.local_hits += 1
+        return value
 
     return described_as(method, get)
 
@@ -134,7 +137,7 @@ class SyncCache(Face[Cache]):
         def get_many(self, *args: Any, **kwargs: Any) -> Any: ...
 
     else:
-        get = _with_local_shortcut(Cache.get)
+        get = _with_shortcut(Cache.get)
         get_many = stepped(Cache.get_many)
 
     set = stepped(Cache.set)
