@@ -163,6 +163,15 @@ def test_a_signal_ends_any_wait_and_leaves_nothing_held(run):
         with other.lock("a", wait=20):
             pass
 
+        granted, left = threading.Event(), threading.Event()
+        pause = lambda event: event.kind == "lock_acquired" and (granted.set(), left.wait())
+        stop = cache.on_event(pause)
+        interrupted(cache.lock("a").sync.acquire, granted.is_set)
+        left.set()
+        stop()
+        with other.lock("a", wait=10):
+            pass
+
         began, gate = threading.Event(), threading.Event()
         load = lambda at, loader: at.sync.get_or_load("k", loader, ttl=60)
         first = threading.Thread(target=load, args=[cache, lambda: began.set() or gate.wait()])
