@@ -229,7 +229,8 @@ class Encoder:
         self._write(rows, "object", self._reference(layout.kind, values[0]), patched, filled, empty)
         if layout.base:
             self._column(bases, depth)
-        for name in own:
+        # For a single record, a column for each simple field would be most of the work.
+        for name in own if len(values) > 1 else [n for n in own if not _is_simple(dicts[0][n])]:
             words, columns = len(self._schema), len(self._columns)
             if self._column([*map(itemgetter(name), dicts)], depth + 1):
                 del self._schema[words:], self._columns[columns:]
@@ -243,6 +244,13 @@ class Encoder:
                 self._write(bits, "fields")
             else:
                 self._column(slots[name], depth + 1)
+
+
+def _is_simple(value: Any) -> bool:
+    """Whether JSON certainly holds it, in little space."""
+    if (kind := type(value)) is str:
+        return len(value) < _BYTES_PER_ITEM * 8 and bool(value.isascii())
+    return value is None or kind is bool or (kind is int and abs(value) < 2**63)
 
 
 def _is_json(values: Column, kinds: set[type]) -> bool:
