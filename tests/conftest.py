@@ -95,6 +95,17 @@ def url(redis_server):
 
 
 @pytest.fixture
+def url_of(request):
+    """The URL of one of `STORES`. The shared servers start when they are first asked for."""
+
+    def find(store):
+        name = "redis_server" if store == "redis" else store
+        return "memory://" if store == "memory" else request.getfixturevalue(name).url
+
+    return find
+
+
+@pytest.fixture
 def namespace():
     return f"test-{uuid.uuid4().hex[:12]}"
 

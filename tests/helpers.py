@@ -6,6 +6,8 @@ from asynccache._core.waiters import State
 from asynccache._keys.names import EVERYTHING
 from asynccache._store.redis.backend import RedisBackend
 
+STORES = ["memory", "redis", "sentinel", "cluster"]
+
 
 class Origin:
     """A database with one versioned row, whose queries a test can hold back.

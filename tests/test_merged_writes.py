@@ -2,7 +2,9 @@
 
 import asyncio
 
-from tests.helpers import outcomes, settled
+import pytest
+
+from tests.helpers import STORES, outcomes, settled
 from tests.support.proxy import Proxy
 
 
@@ -22,6 +24,14 @@ async def test_each_caller_gets_its_own_outcome_from_a_few_scripts(own_server, m
     assert await outcomes(cache.invalidate(f"s{n}") for n in range(100)) == [True] * 100
     assert await cache.get_many(f"s{n}" for n in range(100)) == {}
     assert scripts_run(admin) < 30
+
+
+@pytest.mark.parametrize("store", STORES)
+async def test_of_callers_who_remove_one_key_exactly_one_did(make_cache, url_of, store):
+    cache = make_cache(url_of(store))
+    await cache.set_many({"other": 1, "token": 1}, ttl=60)
+    first, *rest = await outcomes(map(cache.remove, ["other", "token", "token", "token"]))
+    assert first and sorted(rest) == [False, False, True]
 
 
 async def test_a_tag_lasts_only_as_long_as_its_own_entries_need(cache, raw, namespace):

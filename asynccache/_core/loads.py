@@ -456,6 +456,8 @@ class LoadTable:
     # Running out of time
 
     def _check_waiter(self, load: Load, waiter: Waiter, now: float) -> None:
+        if waiter.forced and load.state is STORING:
+            return  # A refresh is a write, and is not over until others can no longer miss it.
         if waiter.deadline <= now:
             load.due = 0
             # A caller that runs a loader cannot be woken, so `_check_loader` interrupts it.

@@ -1,4 +1,6 @@
-from tests.helpers import Origin
+import pytest
+
+from tests.helpers import STORES, Origin
 
 
 class Rows(Origin):
@@ -22,3 +24,8 @@ def cached_rows(cache, origin, ttl=60, **options):
         return await origin.select(ids)
 
     return rows
+
+
+@pytest.fixture(params=STORES)
+def url(request, url_of):
+    return url_of(request.param)

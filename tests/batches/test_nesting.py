@@ -4,8 +4,10 @@ import asyncio
 
 import pytest
 
-from tests.batches.helpers import cached_rows
-from tests.contract.conftest import url  # noqa: F401
+from tests.batches.helpers import (
+    cached_rows,
+    url,  # noqa: F401
+)
 from tests.helpers import cached_row, joined, outcomes, running, soon
 
 PARENTS = {1: 3, 4: 2}

@@ -6,8 +6,10 @@ import anyio
 import pytest
 
 from asynccache import CacheUnavailable, LoadTimeout, keep_private
-from tests.batches.helpers import cached_rows
-from tests.contract.conftest import url  # noqa: F401
+from tests.batches.helpers import (
+    cached_rows,
+    url,  # noqa: F401
+)
 from tests.helpers import (
     alike,
     cached_row,

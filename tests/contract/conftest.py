@@ -12,17 +12,12 @@ def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not blocking.leaves_out(item)]
 
 
-@pytest.fixture(params=["memory", "redis", "sentinel", "cluster", "blocking"])
-def url(request):
-    if request.param == "memory":
-        yield "memory://"
-    elif request.param == "blocking":
-        with pytest.MonkeyPatch.context() as monkeypatch:
+@pytest.fixture(params=[*helpers.STORES, "blocking"])
+def url(request, url_of):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if request.param == "blocking":
             blocking.install(monkeypatch)
-            yield request.getfixturevalue("redis_server").url
-    else:
-        name = "redis_server" if request.param == "redis" else request.param
-        yield request.getfixturevalue(name).url
+        yield url_of("redis" if request.param == "blocking" else request.param)
 
 
 @pytest.fixture(params=[helpers.cached_row, helpers.BatchedRow], ids=["single", "batch"])

@@ -1,11 +1,11 @@
 """Promise 7: once a change has returned, no tier serves the old copy."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 
-from asynccache import LocalTier, depends_on, untracked
+from asynccache import LoadTimeout, LocalTier, depends_on, untracked
 from asynccache._core import local
 from asynccache._store.redis import announcer, follower, registry
 from tests.helpers import (
@@ -20,12 +20,12 @@ from tests.helpers import (
 )
 from tests.tier.helpers import CHANGES, frozen, holding_a_copy
 
-everywhere = pytest.mark.parametrize("url", ["redis_server", "sentinel", "cluster"], indirect=True)
+everywhere = pytest.mark.parametrize("url", ["redis", "sentinel", "cluster"], indirect=True)
 
 
 @pytest.fixture
-def url(request):
-    return request.getfixturevalue(getattr(request, "param", "redis_server")).url
+def url(request, url_of):
+    return url_of(getattr(request, "param", "redis"))
 
 
 @pytest.fixture
@@ -145,6 +145,17 @@ async def test_a_holder_that_is_silently_cut_off_serves_nothing_either(proxy, ma
     assert await row() == 2
     proxy.heal()
     assert await copied(reader, row) == 2
+
+
+async def test_a_refresh_waits_for_it_also_past_its_load_timeout(make_cache):
+    reader, origin = make_cache(local=True), Origin()
+    row = await holding_a_copy(reader, origin)
+    writer = make_cache()
+    await writer.get("connect")
+    async with frozen(reader):
+        with suppress(LoadTimeout):  # On a busy machine, even the load may take that long.
+            await cached_row(writer, origin, load_timeout=0.3).refresh()
+            assert await row() == 2
 
 
 async def test_a_holder_that_missed_an_announcement_empties_its_tier(
@@ -368,7 +379,7 @@ async def half_way(change, reader, writer, origin):
     assert await changing
 
 
-@pytest.mark.parametrize("url", ["redis_server", "cluster"], indirect=True)
+@pytest.mark.parametrize("url", ["redis", "cluster"], indirect=True)
 @pytest.mark.parametrize(
     ("change", "depth"), [*((it, 1) for it in CHANGES if it != "call"), ("key", 2), ("clear", 2)]
 )

@@ -99,12 +99,10 @@ class PartitionedEntries(RedisEntries):
         return versions
 
     async def _delete(self, rows: Sequence[Delete]) -> list[bytes | CacheError]:
-        outcomes = {name: await self._sweep(name, how) for name, how in rows if is_implicit(name)}
-        if others := [row for row in rows if row[0] not in outcomes]:
-            outcomes |= zip(
-                (name for name, _ in others), await super()._delete(others), strict=True
-            )
-        return [outcomes[name] for name, _ in rows]
+        swept = {row: await self._sweep(*row) for row in dict.fromkeys(rows) if is_implicit(row[0])}
+        others = [row for row in rows if row not in swept]
+        outcomes = iter(await super()._delete(others) if others else ())
+        return [swept[row] if row in swept else next(outcomes) for row in rows]
 
     async def _sweep(self, tag: bytes, durables: bytes | None) -> bytes | CacheError:
         """Delete every copy of a tag, as if at one instant.
