@@ -29,6 +29,11 @@ class Reads:
         """Every entry has the namespace's tag from its own claim, so that one is left out."""
         self.add_with_namespace(filter(EVERYTHING.__ne__, tags), moment)
 
+    @property
+    def copied_at(self) -> float | None:
+        """When the oldest local copy was read that it was built from. Only those name that tag."""
+        return self.tags.get(EVERYTHING)
+
     def add_with_namespace(self, tags: Iterable[bytes], moment: float) -> None:
         known = self.tags
         for tag in tags:
@@ -118,6 +123,17 @@ def degrade() -> None:
     """Keep the enclosing loaders' results, which use a `fallback`, from being stored."""
     for at in within.levels() if (within := current.get()) else ():
         at.degraded = "fallback"
+
+
+def use_data_from(moment: float) -> None:
+    """The enclosing loaders use a local copy, through an `untracked` block.
+
+    A change that has yet to reach the copy may have reached one of their own tags already.
+    """
+    for at in within.levels() if (within := current.get()) else ():
+        if at.permit:
+            at.reads.data_from = min(at.reads.data_from, moment)
+            at.reads.add_with_namespace([EVERYTHING], moment)
 
 
 def tracked() -> LoadContext | None:

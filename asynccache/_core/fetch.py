@@ -190,6 +190,8 @@ def _pass_up(waiter: Waiter) -> None:
         if outer and result.reads:
             # From the outer load's start, since the inner one may be older than this call.
             outer.reads.absorb(result.reads, outer.began)
+        elif result.reads and result.reads.copied_at:
+            context.use_data_from(result.reads.copied_at)
         if result.degraded == "fallback":
             context.degrade()
         elif outer and result.degraded:

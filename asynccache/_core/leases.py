@@ -321,8 +321,9 @@ class Leases:
                 if failed:  # Their old values must not outlive the outage.
                     invalidator.queue(list(failed), NO_DURABLES)
             elif invalidator.local and result.version:
-                is_old = result.reads and result.reads.data_from < load.since
-                unchecked = set() if is_old else failed - load.refused.keys()
+                # If the loop ended first, the dependencies are not among the tags yet.
+                unsafe = result.reads and (result.reads.data_from < load.since or not load.tags)
+                unchecked = set() if unsafe else failed - load.refused.keys()
                 for name in result.ttls.keys() & (confirmed | unchecked):
                     until = invalidator.clock() + result.ttls[name][0]
                     value, tags = result.values[name], load.tags_of(name)

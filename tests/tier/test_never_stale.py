@@ -414,6 +414,42 @@ async def test_a_read_that_is_no_dependency_skips_the_copy(make_cache, long_leas
         assert await page() == 2
 
 
+async def test_nor_does_a_copy_outlive_its_change_through_an_untracked_load(
+    make_cache, long_leases, any_age
+):
+    reader, writer, origin = make_cache(local=True), make_cache(), Origin()
+    row = cached_row(reader, origin)
+
+    @reader.cached(60, tags=["rows"])
+    async def page() -> int:
+        with untracked():
+            return await reader.get_or_load("between", row, ttl=60)
+
+    await usable_by_loaders(reader, row)
+    async with half_way("tag", reader, writer, origin):
+        assert await page() == 1
+    assert await page() == 2
+
+
+async def test_a_load_that_is_cut_short_leaves_no_copy_without_its_dependencies(make_cache):
+    cache, origin = make_cache("memory://", local=True), Origin()
+
+    @cache.cached(60)
+    async def page() -> int:
+        depends_on("rows")
+        return await origin.query()
+
+    async def cancelled(loads):
+        raise asyncio.CancelledError  # As when the loop ends just after the loader.
+
+    preparations = cache._lifetime.engine()._leases._preparations
+    prepare, preparations._send = preparations._send, cancelled
+    assert await page() == 1
+    preparations._send, origin.version = prepare, 2
+    await cache.invalidate_tags("rows")
+    assert await page() == 2
+
+
 @everywhere
 async def test_using_copies_costs_no_second_load(make_cache):
     cache, origin, pages = make_cache(local=True), Origin(), []
