@@ -92,8 +92,8 @@ def test_a_loop_keeps_borrowing_until_a_cancelled_write_is_undone(make_cache, pr
         await proxy.until_held(b"held back")
         taking.cancel()
         await asyncio.wait([taking])
-        await proxy.until_held(b"return held")  # Of the release's script.
-        assert len(proxy._ends()) == 2, "it must follow on the same connection"
+        # The release's script. On a new connection, it would wait behind the held greeting.
+        await proxy.until_held(b"return held")
         proxy.release()
 
     asyncio.run(view())
