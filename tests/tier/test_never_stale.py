@@ -1,6 +1,7 @@
 """Promise 7: once a change has returned, no tier serves the old copy."""
 
 import asyncio
+import itertools
 from contextlib import asynccontextmanager, suppress
 
 import pytest
@@ -231,8 +232,8 @@ async def test_a_registry_from_a_snapshot_does_not_either(own_server, make_cache
     admin.zadd(f"{namespace}:h:{{tiers}}", {"another-server": -7})
     writer = make_cache(own_server.url)
     waiting = asyncio.ensure_future(writer.invalidate("k"))
-    await until(lambda: waiting.done() or b"lost" in holders(admin, namespace))
-    assert await waiting and holders(admin, namespace) == [b"lost"]
+    await until(lambda: holders(admin, namespace) == [b"lost"])
+    assert await waiting
 
 
 @everywhere
@@ -352,8 +353,14 @@ def any_age(monkeypatch):
 
 async def usable_by_loaders(cache, row):
     """Each try is a new load around `row`, and reads it from Redis if the copy will not do."""
-    tries = iter(range(10**6))
-    await copied(cache, lambda: cache.get_or_load(f"try:{next(tries)}", row, ttl=60))
+    tries = (f"try:{number}" for number in itertools.count())
+
+    async def used_and_stored():
+        key, before = next(tries), total(cache, "local_hits")
+        await cache.get_or_load(key, row, ttl=60)
+        return total(cache, "local_hits") > before and (await cache.inspect(key)).state == "fresh"
+
+    await until(used_and_stored)
 
 
 @everywhere
