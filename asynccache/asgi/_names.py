@@ -22,7 +22,8 @@ USERS: Final = 4
 """A credential that the rule's `user` accounts for."""
 URL: Final = 5
 """An application may take it for part of the URL."""
-FORWARDED: Final = 6
+PARTLY_KEYED: Final = 6
+"""The key has what `KEYED_PARTS` finds in it."""
 COOKIE: Final = 7
 CODINGS: Final = 8
 CONDITION: Final = 9
@@ -47,8 +48,15 @@ _FIXED_HEADERS = {
 _URL_HEADERS = """
     x-forwarded-host x-forwarded-port x-forwarded-prefix x-forwarded-proto x-forwarded-scheme
     x-forwarded-ssl x-original-url x-rewrite-url x-script-name x-scheme cf-visitor
-    cloudfront-forwarded-proto
+    x-forwarded-server cloudfront-forwarded-proto fastly-ssl fly-forwarded-port fly-forwarded-proto
+    fly-forwarded-ssl
 """
+
+KEYED_PARTS = {
+    b"forwarded": re.compile(rb"(?:host|proto)=[^;,\n]*", re.IGNORECASE),
+    # Services pass a tenant or a user in it. Sentry's members only describe the trace.
+    b"baggage": re.compile(rb"(?:^|,)\s*+(?!sentry-)([^,]+)"),
+}
 
 _STANDARD = """
     accept accept-charset accept-language connection date expect http2-settings if-range keep-alive
@@ -60,17 +68,16 @@ _BROWSERS = """
     width x-client-data x-moz x-purpose x-user-agent postman-token
 """
 _PROXIES = """
-    x-forwarded-for x-forwarded-server x-original-forwarded-for x-real-ip x-client-ip
-    true-client-ip cdn-loop cf-connecting-ip cf-connecting-ipv6 cf-ipcountry cf-ray x-amz-cf-id
-    fastly-client fastly-client-ip fastly-ff fastly-ssl x-timer x-varnish akamai-origin-hop
-    fly-client-ip fly-forwarded-port fly-forwarded-proto fly-forwarded-ssl fly-region
+    x-forwarded-for x-original-forwarded-for x-real-ip x-client-ip true-client-ip cdn-loop
+    cf-connecting-ip cf-connecting-ipv6 cf-ray x-amz-cf-id fastly-client fastly-client-ip fastly-ff
+    x-timer x-varnish akamai-origin-hop fly-client-ip fly-region
     fly-request-id do-connecting-ip rndr-id x-vercel-id x-vercel-forwarded-for x-azure-clientip
     x-azure-ref x-azure-socketip x-arr-log-id x-appgw-trace-id x-envoy-attempt-count
     x-envoy-decorator-operation x-envoy-expected-rq-timeout-ms x-envoy-external-address
     x-request-start x-queue-start connect-time total-route-time
 """
 _TRACING = """
-    traceparent tracestate baggage b3 x-b3-* uber-trace-id ot-tracer-* x-ot-span-context
+    traceparent tracestate b3 x-b3-* uber-trace-id ot-tracer-* x-ot-span-context
     x-request-id x-correlation-id x-trace-id request-id correlation-id request-context
     x-amzn-trace-id x-cloud-trace-context sentry-trace x-datadog-* newrelic x-newrelic-id
     x-newrelic-transaction elastic-apm-traceparent x-dynatrace x-instana-[lst] x-honeycomb-trace
@@ -166,7 +173,7 @@ class Keying:
         headers = [(_any_of([name.decode()], re.I), role) for name, role in _FIXED_HEADERS.items()]
         headers += _chosen(layers, "headers", re.I)
         headers += [
-            (_any_of(["forwarded"], re.I), FORWARDED),
+            (lambda name: name.lower() in KEYED_PARTS, PARTLY_KEYED),
             (_any_of([*_URL_HEADERS.split(), *map(bytes.decode, METHOD_OVERRIDES)], re.I), URL),
             (_any_of(_HARMLESS_HEADERS, re.I), UNKEYED),
             (lambda name: _CREDENTIAL_HEADERS.search(name.lower()), CREDENTIAL),

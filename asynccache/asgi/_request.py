@@ -15,17 +15,17 @@ from asynccache.asgi._names import (
     CONTENT,
     COOKIE,
     CREDENTIAL,
-    FORWARDED,
     HOST,
     IGNORED,
     KEYED,
+    KEYED_PARTS,
+    PARTLY_KEYED,
     URL,
     USERS,
     Keying,
 )
 from asynccache.asgi._protocol import Headers, Scope, fields_of
 
-_FORWARDED_URL = re.compile(rb"(?:host|proto)=[^;,\n]*", re.IGNORECASE)
 _LENGTHS = (b"content-length", b"transfer-encoding")
 _MOST_NAMES = 8
 _LONGEST_NAME = 50
@@ -95,8 +95,9 @@ class Request:
             if role != USERS:
                 self._keyed.append((name, value))
                 self.splits = _with(label, self.splits)
-        elif role == FORWARDED:
-            self._keyed += ((name, part) for part in _FORWARDED_URL.findall(value))
+        elif role == PARTLY_KEYED:
+            for part in KEYED_PARTS[name].findall(value):
+                self._take(KEYED, name, part)
         elif role == CONDITION and self.method == "GET":
             self.conditional = True
         elif role == CONTENT and self.method != "GET":

@@ -30,6 +30,7 @@ def browser(n):
         "x-request-id": n,
         "traceparent": f"00-{n:032x}-{n:016x}-01",
         "x-b3-spanid": n,
+        "baggage": f"sentry-trace_id={n:032x}, sentry-sample_rand=0.{n}",
     }
 
 
@@ -54,7 +55,7 @@ async def test_fifty_browsers_cost_one_render(site, cache, compresses):
     [
         *("X-Tenant-Id", "x-customer-id", "x-client-id", "x-scope-orgid", "remote-email"),
         *("tailscale-user-login", "ssl-client-subject-dn", "x-amzn-oidc-identity", "hx-request"),
-        *("x_forwarded_for", "origin"),
+        *("x_forwarded_for", "origin", "cf-ipcountry"),
     ],
 )
 async def test_a_header_that_is_not_known_to_be_harmless_is_in_the_key(site, cache, name):
@@ -68,6 +69,17 @@ async def test_a_header_that_is_not_known_to_be_harmless_is_in_the_key(site, cac
     ]
     assert blamed(await Exchange(app, headers={name: "a"})) == [name.lower()]
     assert cache.stats()["/page"].split == {name.lower(): 5}
+
+
+async def test_baggage_is_in_the_key_except_for_what_describes_the_trace(site, cache):
+    sent = ["tenant=a", "tenant=b", "sentry-trace_id=1", "sentry-trace_id=2, tenant=a"]
+    assert await renders(caching(site, cache), *({"Baggage": it} for it in sent)) == [1, 2, 3, 1]
+    assert cache.stats()["/page"].split == {"baggage": 3}
+
+
+@pytest.mark.parametrize("name", ["x-forwarded-server", "fly-forwarded-proto", "fastly-ssl"])
+async def test_a_proxys_word_on_the_host_or_scheme_is_in_the_key(site, cache, name):
+    assert await renders(caching(site, cache), {name: "a"}, {name: "b"}, {name: "a"}) == [1, 2, 1]
 
 
 async def test_the_order_of_headers_does_not_count(site, cache):
