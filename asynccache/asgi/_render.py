@@ -7,13 +7,14 @@ slow client or a background task, holds no lease and keeps no other request wait
 
 import asyncio
 import logging
+import math
 
 import anyio
 
 from asynccache import keep_private
 from asynccache.asgi._held import Held
 from asynccache.asgi._page import Page, cache_status, for_304
-from asynccache.asgi._protocol import App, Message, Receive, Send, adding
+from asynccache.asgi._protocol import App, Message, Receive, Scope, Send, adding
 from asynccache.asgi._request import Request, session_of
 from asynccache.asgi._routes import Route
 
@@ -21,8 +22,11 @@ log = logging.getLogger("asynccache")
 
 _WAIT_FOR_PARTS = 0.1
 """How long a compressed body with no length has to arrive whole. After that it is a stream."""
-_WAIT_FOR_THE_END = 0.05
-"""How long a stream or a large body that nobody reads has to end by itself."""
+_PAUSE = 0.1
+"""After each part of a stream or a large body that nobody reads, for the application to notice."""
+_MOST_PAUSES = 4
+_WAIT_FOR_AN_ORPHAN = 60.0
+"""How long a stream may stay silent and unfinished, when it has no request to end with."""
 
 
 class ErrorResponse(Exception):
@@ -49,7 +53,8 @@ class Render:
     """Its request has ended, and it goes on for the cache's sake."""
     _answered = False
     """The client needs nothing more from the application."""
-    _dropped = 0
+    _dropped = _pauses = 0
+    _pause_from = math.inf
     _stopped = False
     _timer: asyncio.Handle | None = None
 
@@ -109,11 +114,15 @@ class Render:
         request, scope = self.request, self.request.scope
         # Whatever this client has or wants, the others need the whole page.
         headers = request.shared_headers(conditions=self.alone)
-        self._changes = {
+        self._changes: Scope = {
             "method": request.method,
             "headers": headers,
             "query_string": request.query,
         }
+        may_go_unread = request.head or request.conditional or self.route.rule.detach
+        if may_go_unread and (asgi := scope.get("asgi", {})).get("spec_version", "") > "2.3":
+            # From 2.4 on, an application learns of a disconnect by an error, which ends its work.
+            self._changes["asgi"] = {**asgi, "spec_version": "2.3"}
         self._scope = {**scope, **self._changes}
         self._session = session_of(scope)
         self._held = Held(request, self.route.rule, self._limit)
@@ -184,6 +193,8 @@ class Render:
         """`_finish`, where no client is there for the response or for an exception."""
         if not self.page:
             self._drop_the_rest()
+            if len(held := self._held.messages) < 2 or held[-1].get("more_body"):
+                self._timer = self._loop.call_later(_WAIT_FOR_AN_ORPHAN, self._stop)
         try:
             await self._finish()
         except Exception as error:
@@ -282,20 +293,23 @@ class Render:
             self._drop_the_rest()
 
     def _drop_the_rest(self) -> None:
-        """Nobody reads the body. A small one is let be, since background tasks may follow it."""
+        """Nobody reads the body. The application's `receive` now tells it of a disconnect."""
         self._answered = True
         self._cancel_timer()
-        length, held = self._held.length, self._held.messages
-        has_ended = len(held) > 1 and not held[-1].get("more_body")
-        if (length is None or length > self._limit) and not has_ended:
-            self._timer = self._loop.call_later(_WAIT_FOR_THE_END, self._stop)
+        if self._held.length is None:
+            self._pause_from = self._loop.time() + _PAUSE
 
     async def _drop(self, message: Message) -> None:
+        """Only an application that keeps sending is stopped, so background tasks get to run."""
         self._dropped += len(message.get("body", b""))
+        too_large = max(self._dropped, self._held.length or 0) > self._limit
         if not message.get("more_body"):
             self._cancel_timer()
-        elif max(self._dropped, self._held.length or 0) > self._limit and not self._stopped:
-            await asyncio.sleep(_WAIT_FOR_THE_END)  # Or all would be read before it is stopped.
+        elif (too_large or self._loop.time() > self._pause_from) and not self._stopped:
+            self._pauses += 1
+            if self._pauses == _MOST_PAUSES:
+                self._stop()
+            await asyncio.sleep(_PAUSE)
 
     def _cancel_timer(self) -> None:
         if self._timer:

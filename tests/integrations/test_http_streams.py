@@ -4,6 +4,8 @@ import asyncio
 
 import anyio
 import pytest
+from starlette.background import BackgroundTask
+from starlette.responses import FileResponse, StreamingResponse
 
 from asynccache import LoadTimeout, keep_private
 from asynccache.asgi import Rule, _render
@@ -231,7 +233,10 @@ async def test_a_compressed_body_that_is_ended_by_an_error_is_not_stored(site, c
 @pytest.mark.parametrize(
     ("sent", "status"), [({"method": "HEAD"}, 200), ({"headers": {"if-none-match": '"a"'}}, 304)]
 )
-async def test_an_oversize_body_that_nobody_wants_is_not_read(cache, declared, sent, status):
+async def test_an_oversize_body_that_nobody_wants_is_not_read(
+    cache, monkeypatch, declared, sent, status
+):
+    monkeypatch.setattr(_render, "_PAUSE", 0.001)
     made = []
 
     async def film(scope, receive, send):
@@ -245,11 +250,50 @@ async def test_an_oversize_body_that_nobody_wants_is_not_read(cache, declared, s
     assert len(made) < 10
 
 
+async def test_a_slow_stream_that_ignores_the_disconnect_is_stopped(cache, monkeypatch):
+    async def ticks(scope, receive, send):
+        await send(start())
+        while True:
+            await send(chunk(b"", more=True))
+            await asyncio.sleep(0.001)
+
+    monkeypatch.setattr(_render, "_PAUSE", 0.001)
+    assert (await soon(Exchange(caching(ticks, cache), method="HEAD"))).status_code == 200
+
+
+@pytest.mark.parametrize("url", ["memory"], indirect=True)
+@pytest.mark.parametrize("spec", ["2.3", "2.4"])
+@pytest.mark.parametrize("kind", ["file", "stream"])
+@pytest.mark.parametrize(
+    "sent", [{"method": "HEAD"}, {"headers": {"if-none-match": '"a"'}}], ids=["HEAD", "304"]
+)
+async def test_background_tasks_follow_a_body_that_nobody_reads(cache, tmp_path, spec, kind, sent):
+    began, proceed, film = asyncio.Event(), asyncio.Event(), tmp_path / "film"
+    film.write_bytes(bytes(2**20))
+
+    async def endless():
+        while True:
+            yield bytes(99)
+
+    async def clean_up():
+        began.set()
+        await proceed.wait()
+        film.unlink()
+
+    options = {"headers": {"etag": '"a"'}, "background": BackgroundTask(clean_up)}
+    app = FileResponse(film, **options) if kind == "file" else StreamingResponse(endless(), **options)
+    exchange = Exchange(caching(app, cache, max_body_size=4), asgi={"spec_version": spec}, **sent)
+    await soon(began.wait())
+    await asyncio.sleep(0.06)
+    proceed.set()
+    assert ((await exchange).content, film.exists()) == (b"", False)
+
+
 async def test_head_does_not_cancel_what_follows_a_small_body(cache):
     background = asyncio.Event()
     steps = start(500, {"content-length": 2}), chunk(b"a", True), chunk(b"b"), background
     head = Exchange(caching(playing(*steps), cache), method="HEAD")
-    await asyncio.sleep(2 * _render._WAIT_FOR_THE_END)
+    await asyncio.sleep(2 * _render._PAUSE)
     assert not head.task.done()
     background.set()
     assert (await head).status_code == 500

@@ -66,6 +66,8 @@ class Exchange:
 
     async def send(self, message):
         self.sent.append(message)
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            self.incoming.put_nowait({"type": "http.disconnect"})  # As servers do.
 
     def __await__(self):
         yield from self.task.__await__()
