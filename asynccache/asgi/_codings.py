@@ -1,6 +1,7 @@
 """Content codings. `Accept-Encoding` has many spellings, and only a few meanings."""
 
 import re
+import zlib
 from functools import lru_cache
 
 _KNOWN = (b"gzip", b"deflate", b"br", b"zstd")
@@ -8,6 +9,7 @@ _KNOWN = (b"gzip", b"deflate", b"br", b"zstd")
 _SETS = range(2 ** len(_KNOWN))
 _ACCEPTED = re.compile(rb"\s*([a-z]+)\s*(?:;\s*q\s*=\s*(?:1|0?\.[0-9]*[1-9])[0-9.]*\s*)?")
 _LONGEST = 200
+_MOST_UNPACKED = 2**23
 
 
 @lru_cache(maxsize=64)
@@ -22,6 +24,14 @@ def accepted(header: bytes) -> int:
 def spelled(codings: int) -> bytes:
     """The one `Accept-Encoding` that the application gets for a set."""
     return b", ".join(name for at, name in enumerate(_KNOWN) if codings >> at & 1) or b"identity"
+
+
+def unpacked(body: bytes) -> bytes:
+    """What a body in gzip or deflate holds. Any other is returned as it is."""
+    try:
+        return zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, _MOST_UNPACKED)
+    except zlib.error:
+        return body
 
 
 def served(content_encoding: bytes, offered: int, varies: bool) -> int:

@@ -2,10 +2,11 @@
 
 import time
 
+from asynccache.asgi._codings import unpacked
 from asynccache.asgi._freshness import number, terms_of
 from asynccache.asgi._page import Page, make_page
 from asynccache.asgi._posts import reports_errors
-from asynccache.asgi._protocol import Message, fields_of
+from asynccache.asgi._protocol import Headers, Message, fields_of
 from asynccache.asgi._request import Request
 from asynccache.asgi._rule import Rule
 
@@ -63,6 +64,14 @@ class Held:
         body = b"".join(chunk["body"] for chunk in chunks)
         if self._request.body and reports_errors(body):
             return None
+        if self._request.user is None and self._shows_an_address(start["headers"], body):
+            return None
         return make_page(
             self._request, self.status, start["headers"], body, self._terms, self._lifetime
         )
+
+    def _shows_an_address(self, headers: Headers, body: bytes) -> bool:
+        """The key cannot have the client's address, so a page that shows it is that client's."""
+        assert self._terms
+        texts = [unpacked(body) if self.compressed else body, *(value for _, value in headers)]
+        return any(it in text for it in self._request.addresses(self._terms.vary) for text in texts)

@@ -20,12 +20,15 @@ from asynccache.asgi._names import (
     KEYED,
     KEYED_PARTS,
     PARTLY_KEYED,
+    UNKEYED,
     URL,
     USERS,
     Keying,
 )
 from asynccache.asgi._protocol import Headers, Scope, fields_of
 
+_ADDRESS = re.compile(rb"(?!127\.)\d+(?:\.\d+){3}|[0-9a-f]{4}:[0-9a-f]*:[0-9a-f:]+", re.IGNORECASE)
+_MOST_ADDRESSES = 8
 _LENGTHS = (b"content-length", b"transfer-encoding")
 _MOST_NAMES = 8
 _LONGEST_NAME = 50
@@ -157,6 +160,17 @@ class Request:
         # Frameworks read one of several lines, so two lines are not the same as one.
         lines = fields_of(self.shared_headers(), between=b"\n")
         return digest(ascii([(name, lines.get(name)) for name in names]))
+
+    def addresses(self, vary: Sequence[bytes]) -> list[bytes]:
+        """The client's addresses, from the server and from proxies, that the key does not have."""
+        found, keyed = [str((self.scope.get("client") or [""])[0]).encode()], set[bytes]()
+        for name, value in self.scope["headers"]:
+            parts = map(bytes.strip, value.split(b","))
+            if (role := self._keying.headers[name]) == KEYED or name.lower() in vary:
+                keyed.update(parts)
+            elif role == UNKEYED:
+                found += parts
+        return [it for it in found if _ADDRESS.fullmatch(it) and it not in keyed][:_MOST_ADDRESSES]
 
     def already_has(self, status: int, headers: Headers) -> bool:
         """Whether 304 will do (RFC 9111, 4.3.2).

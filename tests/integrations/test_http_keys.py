@@ -82,6 +82,31 @@ async def test_a_proxys_word_on_the_host_or_scheme_is_in_the_key(site, cache, na
     assert await renders(caching(site, cache), {name: "a"}, {name: "b"}, {name: "a"}) == [1, 2, 1]
 
 
+@pytest.mark.parametrize("address", ["203.0.113.7", "2001:db8::7"])
+@pytest.mark.parametrize("source", ["server", "x-forwarded-for", "cf-connecting-ip"])
+@pytest.mark.parametrize("place", ["body", "gzip", "header"])
+async def test_a_page_that_shows_its_clients_address_is_not_shared(
+    site, cache, address, source, place
+):
+    shown = (
+        {"body": f"From {address}.".encode()} if place == "body" else {"headers": {"a": address}}
+    )
+    vars(site).update(shown)
+    if place == "gzip":
+        site.body, site.headers = gzip.compress(address.encode() * 9), {"content-encoding": "gzip"}
+    sent = {"client": (address, 1)} if source == "server" else {"headers": {source: address}}
+    assert outcome(await Exchange(caching(site, cache), **sent)) == "fwd=miss; stored=?0"
+
+
+@pytest.mark.parametrize("by", ["vary", "key_headers", "loopback"])
+async def test_an_address_that_is_keyed_or_says_nothing_may_be_in_a_page(site, cache, by):
+    address = "127.0.0.1" if by == "loopback" else "203.0.113.7"
+    site.body, site.headers = address.encode(), {by: "X-Real-IP"}
+    app = caching(site, cache, key_headers=["x-real-ip"] * (by == "key_headers"))
+    sent = {"headers": {"x-real-ip": address}, "client": (address, 1)}
+    assert [outcome(await Exchange(app, **sent)) for _ in range(2)] == ["fwd=miss", "hit"]
+
+
 async def test_the_order_of_headers_does_not_count(site, cache):
     assert await renders(caching(site, cache), {"a": 1, "b": 2}, {"b": 2, "a": 1}) == [1, 1]
 

@@ -187,7 +187,9 @@ async def test_a_detached_render_is_stored_though_its_request_is_cancelled(site,
 
 
 @pytest.mark.parametrize("hangs", ["before its headers", "in a stream"])
-async def test_a_render_that_has_no_request_left_does_not_run_for_ever(site, cache, monkeypatch, hangs):
+async def test_a_render_that_has_no_request_left_does_not_run_for_ever(
+    site, cache, monkeypatch, hangs
+):
     monkeypatch.setattr("asynccache.asgi._render._WAIT_FOR_AN_ORPHAN", 0.01)
     began, ended = asyncio.Event(), asyncio.Event()
 

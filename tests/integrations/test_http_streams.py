@@ -281,7 +281,9 @@ async def test_background_tasks_follow_a_body_that_nobody_reads(cache, tmp_path,
         film.unlink()
 
     options = {"headers": {"etag": '"a"'}, "background": BackgroundTask(clean_up)}
-    app = FileResponse(film, **options) if kind == "file" else StreamingResponse(endless(), **options)
+    app = (
+        FileResponse(film, **options) if kind == "file" else StreamingResponse(endless(), **options)
+    )
     exchange = Exchange(caching(app, cache, max_body_size=4), asgi={"spec_version": spec}, **sent)
     await soon(began.wait())
     await asyncio.sleep(0.06)
