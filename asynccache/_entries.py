@@ -15,6 +15,7 @@ from asynccache._core.calls import Expiry, Policy
 from asynccache._core.fetch import fetch_one
 from asynccache._keys.names import Tags, entry_name
 from asynccache._support import checks
+from asynccache._support.refusals import is_failure as is_failure
 from asynccache._values.codec import ABSENT, Codec, serializer_for
 
 Address: TypeAlias = tuple[bytes, Tags]

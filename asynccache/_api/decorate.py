@@ -13,7 +13,7 @@ from asynccache._api import options
 from asynccache._api.batch import BatchHelpers
 from asynccache._api.claims import Claims, Setting
 from asynccache._api.definition import Definition
-from asynccache._api.endpoints import EndpointHelpers, is_response
+from asynccache._api.endpoints import EndpointHelpers, response_among
 from asynccache._api.function import Helpers, Host, helpers_of
 from asynccache._api.introspect import Annotations, innermost, is_async
 from asynccache._api.methods import as_member
@@ -97,9 +97,9 @@ class Recipe:
     def _helpers(self, host: Host, policy: Policy, scheme: KeyScheme) -> Helpers:
         if self.over:
             return BatchHelpers(self.over, host, policy, scheme)
-        for name in scheme.parameters.names:
-            if name in self.ignore and is_response(Annotations(policy.loader).of_parameter(name)):
-                return EndpointHelpers(name, host, policy, scheme)
+        ignored = [name for name in scheme.parameters.names if name in self.ignore]
+        if ignored and (name := response_among(policy.loader, ignored)):
+            return EndpointHelpers(name, host, policy, scheme)
         return Helpers(host, policy, scheme)
 
     def _prepare(

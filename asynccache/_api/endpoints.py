@@ -7,7 +7,7 @@ response, stored beside the value, and put on each caller's response.
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from hashlib import blake2b
@@ -16,13 +16,14 @@ from typing import Any, NamedTuple, get_args
 import orjson
 
 from asynccache._api.function import Helpers, Host
-from asynccache._api.introspect import is_async
+from asynccache._api.introspect import Annotations, is_async
 from asynccache._core.calls import Expiry, Policy
 from asynccache._core.context import keep_private
-from asynccache._keys.binding import Arguments, Keywords
+from asynccache._keys.binding import Arguments, Keywords, signature_of
 from asynccache._keys.meaning import Via
 from asynccache._keys.scheme import KeyScheme
 from asynccache._store.protocols import Ttl
+from asynccache._support.refusals import is_failure
 from asynccache._values.codec import CUSTOM, Serializer
 from asynccache._values.entry import Packed
 
@@ -39,12 +40,42 @@ class Reply(NamedTuple):
     added: list[Line]
 
 
-def is_response(annotation: Any) -> bool:
+class FailedReply(Exception):
+    """Carries a reply whose status is a failure, so that an old value may stand in for it."""
+
+    @property
+    def status_code(self) -> int:
+        return int(self.args[0].status)
+
+    def __str__(self) -> str:
+        return f"The response has the status {self.status_code}"
+
+
+def response_among(function: Any, names: Iterable[str]) -> str | None:
+    """The parameter that is a response, or else one whose class is given a response to keep."""
+    annotations = Annotations(function)
+    kinds = {name: annotations.of_parameter(name) for name in names}
+    tests = _is_response, _takes_response
+    return next((name for test in tests for name in kinds if test(kinds[name])), None)
+
+
+def _takes_response(annotation: Any) -> bool:
+    if not isinstance(annotation, type):
+        return any(map(_takes_response, get_args(annotation)))
+    with suppress(TypeError, ValueError):  # It has no signature.
+        annotations = Annotations(init := annotation.__init__)  # type: ignore[misc]
+        return any(
+            _is_response(annotations.of_parameter(it)) for it in signature_of(init).parameters
+        )
+    return False
+
+
+def _is_response(annotation: Any) -> bool:
     """Whether it is Starlette's class or a subclass, also in a union or in `Annotated`."""
     if isinstance(annotation, type):
         names = ((kind.__module__, kind.__name__) for kind in annotation.__mro__)
         return ("starlette.responses", "Response") in names
-    return any(map(is_response, get_args(annotation)))
+    return any(map(_is_response, get_args(annotation)))
 
 
 class EndpointHelpers(Helpers):
@@ -65,27 +96,25 @@ class EndpointHelpers(Helpers):
         call, replay = super().caller(), self._replay
 
         async def cached(*args: Any, **kwargs: Any) -> Any:
-            return replay(await call(*args, **kwargs), args, kwargs)
+            return await replay(call(*args, **kwargs), args, kwargs)
 
         return cached
 
     @functools.wraps(Helpers.uncached)
     async def uncached(self, via: Via, /, *args: Any, **kwargs: Any) -> Any:
-        return self._replay(await super().uncached(via, *args, **kwargs), via.bound + args, kwargs)
+        return await self._replay(super().uncached(via, *args, **kwargs), via.bound + args, kwargs)
 
     @functools.wraps(Helpers.refresh)
     async def refresh(self, via: Via, /, *args: Any, **kwargs: Any) -> Any:
-        return self._replay(await super().refresh(via, *args, **kwargs), via.bound + args, kwargs)
+        return await self._replay(super().refresh(via, *args, **kwargs), via.bound + args, kwargs)
 
     def _recording(self, function: Callable[..., Any], detached: bool) -> Callable[..., Any]:
         def prepare(args: Arguments, kwargs: Keywords) -> tuple[Any, Any, "_Recorder"]:
             values = list(self._parameters.values_of(*args, **kwargs))
-            if detached and hasattr(values[self._at], "raw_headers"):
-                values[self._at] = _blank(
-                    values[self._at]
-                )  # Its caller may be sending the real one.
-                return *self._parameters.call_of(values), _Recorder(values[self._at])
-            return args, kwargs, _Recorder(values[self._at])
+            if detached:  # Its caller may be sending the real one.
+                values[self._at] = _blank(values[self._at])
+                args, kwargs = self._parameters.call_of(values)  # type: ignore[assignment]
+            return args, kwargs, _Recorder(_response_in(values[self._at]))
 
         async def awaited(*args: Any, **kwargs: Any) -> Any:
             args, kwargs, recorder = prepare(args, kwargs)
@@ -97,22 +126,27 @@ class EndpointHelpers(Helpers):
 
         return awaited if is_async(function) else plain
 
-    def _replay(self, result: Any, args: Arguments, kwargs: Keywords) -> Any:
+    async def _replay(self, call: Awaitable[Any], args: Arguments, kwargs: Keywords) -> Any:
+        try:
+            result = await call
+        except FailedReply as failed:
+            (result,) = failed.args
         if type(result) is not Reply:
             return result
-        response = self._parameters.values_of(*args, **kwargs)[self._at]
-        if (lines := getattr(response, "raw_headers", None)) is not None:
+        response = _response_in(self._parameters.values_of(*args, **kwargs)[self._at])
+        if response is not None:
+            lines = response.raw_headers
             lines[:] = [*(line for line in lines if line[0] not in result.removed), *result.added]
             response.status_code = result.status or response.status_code
         return result.value
 
 
 class _Recorder:
-    """Sees what happens to a response. A call that has none may pass anything in its place."""
+    """Sees what happens to a response, if the call has one."""
 
     def __init__(self, response: Any) -> None:
-        self._response = response if hasattr(response, "raw_headers") else None
-        if self._response is not None:
+        self._response = response
+        if response is not None:
             self._status, self._lines = response.status_code, list(response.raw_headers)
 
     def reply(self, value: Any) -> Any:
@@ -131,16 +165,33 @@ class _Recorder:
         status = None if response.status_code == self._status else response.status_code
         if not (changed or status):
             return value
-        if b"set-cookie" in changed:
+        failed = status and is_failure(status)
+        if failed or b"set-cookie" in changed:
             keep_private()
         response.raw_headers[:], response.status_code = self._lines, self._status
-        return Reply(value, status and int(status), sorted(changed - extended), added)
+        reply = Reply(value, status and int(status), sorted(changed - extended), added)
+        if failed:
+            raise FailedReply(reply)
+        return reply
 
 
-def _blank(response: Any) -> Any:
-    blank = copy.copy(response)
-    vars(blank).pop("_headers", None)  # A view of the list that is replaced here.
-    blank.raw_headers, blank.status_code = [], None
+def _response_in(argument: Any) -> Any:
+    """The argument or its attribute, or None. A call with no response may pass anything instead."""
+    parts = argument, *getattr(argument, "__dict__", {}).values()
+    return next((part for part in parts if hasattr(part, "raw_headers")), None)
+
+
+def _blank(argument: Any) -> Any:
+    """A copy of the argument, whose response has no status and no headers."""
+    if (response := _response_in(argument)) is None:
+        return argument
+    blank = copy.copy(argument)
+    if response is not argument:
+        kept = [name for name, part in vars(blank).items() if part is response]
+        vars(blank).update(dict.fromkeys(kept, _blank(response)))
+    else:
+        vars(blank).pop("_headers", None)  # A view of the list that is replaced here.
+        blank.raw_headers, blank.status_code = [], None
     return blank
 
 

@@ -16,13 +16,18 @@ _GRPC_CODES = (
 _DEEPEST = 20
 
 
+def is_failure(status: int) -> bool:
+    """Whether an HTTP status says that the origin could not answer."""
+    return status >= 500 or status in _TRY_AGAIN
+
+
 def is_refusal(error: BaseException | None, depth: int = 0) -> bool:
     """Whether an error, or one that it was raised from, is an answer such as 401 or 404."""
     if error is None or depth > _DEEPEST:
         return False
     for status in _statuses_of(error):
         if isinstance(status, int) and 400 <= status < 600:
-            return status < 500 and status not in _TRY_AGAIN
+            return not is_failure(status)
     if isinstance(error, BaseExceptionGroup):
         return any(is_refusal(part, depth + 1) for part in error.exceptions)
     if isinstance(error, PermissionError) and error.errno:  # From the system, as for a socket.

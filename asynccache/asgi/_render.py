@@ -12,6 +12,7 @@ import math
 import anyio
 
 from asynccache import keep_private
+from asynccache._entries import is_failure
 from asynccache.asgi._held import Held
 from asynccache.asgi._page import Page, cache_status, for_304
 from asynccache.asgi._protocol import App, Message, Receive, Scope, Send, adding
@@ -104,8 +105,8 @@ class Render:
         error = task.exception() if task.done() and not task.cancelled() else None
         if isinstance(error, Exception):
             self.failure = error
-        elif (status := self._held.status) >= 500 or status in (408, 429):
-            self.failure = ErrorResponse(status)
+        elif is_failure(self._held.status):
+            self.failure = ErrorResponse(self._held.status)
         else:
             return None
         raise self.failure

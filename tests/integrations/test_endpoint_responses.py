@@ -66,6 +66,64 @@ async def test_what_dependencies_set_for_each_request_is_not_stored(cache):
     assert total(cache, "loads") == 1
 
 
+class Pager:
+    def __init__(self, response: Response, page: int = 1):
+        self.response = response
+
+
+@pytest.mark.parametrize("detach", [False, True])
+async def test_a_response_that_a_class_dependency_keeps_is_the_same_on_a_hit(cache, detach):
+    app = FastAPI()
+
+    @app.get("/")
+    @cache.cached(60, ignore=["pager"], detach=detach)
+    async def index(pager: Annotated[Pager, Depends()]) -> list[int]:
+        pager.response.status_code = 404
+        pager.response.headers["total"] = "0"
+        return []
+
+    async with client_of(app) as client:
+        responses = [await client.get("/") for _ in range(2)]
+    assert [(it.status_code, it.headers.get("total")) for it in responses] == [(404, "0")] * 2
+    assert total(cache, "loads") == 1
+
+
+@pytest.mark.parametrize("status", [503, 429])
+async def test_a_result_with_the_status_of_a_failure_is_not_stored(cache, status):
+    statuses = iter([status, 200])
+
+    @cache.cached(60, ignore=["response"])
+    async def row(response: Response) -> int:
+        response.status_code = next(statuses)
+        return response.status_code
+
+    responses = [injected() for _ in range(3)]
+    assert [await row(it) for it in responses] == [status, 200, 200]
+    assert [it.status_code for it in responses] == [status, 200, 200]
+
+
+@pytest.mark.parametrize("plain", [False, True], ids=["async def", "def"])
+async def test_an_old_value_stands_in_for_the_status_of_a_failure(cache, plain):
+    statuses = iter([200])
+
+    def endpoint(response: Response) -> int:
+        response.status_code = next(statuses, 503)
+        return response.status_code
+
+    async def async_endpoint(response: Response) -> int:
+        return endpoint(response)
+
+    app, cached = FastAPI(), cache.cached(0.001, ignore=["response"], stale_if_error=60)
+    app.get("/")(cached(endpoint if plain else async_endpoint))
+    async with client_of(app) as client:
+        await client.get("/")
+        await asyncio.sleep(0.005)
+        stale = await client.get("/")
+        await cache.clear()
+        failed = await client.get("/")
+    assert [(it.status_code, it.json()) for it in (stale, failed)] == [(200, 200), (503, 503)]
+
+
 async def test_a_result_that_sets_a_cookie_is_for_its_own_caller(cache):
     origin = Origin()
 
