@@ -201,6 +201,8 @@ class Render:
         except Exception as error:
             if error is not self.failure:  # The cache has reported that one.
                 log.warning("Rendering %s raised %s", self.route.name, type(error).__name__)
+        finally:
+            self._cancel_timer()
 
     def _stop(self) -> None:
         assert self.task
