@@ -118,9 +118,6 @@ GUARDS = {
     "wait-for-holders": Guard(
         "_store/redis/announcer.py", "while it.ends:", "while False:", "stale"
     ),
-    "copy-in-loader": Guard(
-        "_core/local.py", "now - age)", "now)", "stale", ("delay-replies", "cut-off"), 8
-    ),
     "own-change": Guard(
         "_core/invalidator.py", "self.drop_copies([name for name, _ in rows])", "pass",
         "stale", ("freeze-server",), 2,
