@@ -1,5 +1,6 @@
 """Writes that depend on what is stored. They are sent once, and raise unless Redis confirms."""
 
+import asyncio
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -72,11 +73,14 @@ class Atomics:
 
     async def remove(self, name: bytes) -> bool:
         """Only the store knows which caller came first, and only a read whether it was valid."""
-        found = await self._read(name)
         try:
-            identity = _only(await self._entries.delete([(name, None)]))
-        finally:
-            self._invalidator.overwritten(self._site, [name])
+            found = await self._read(name)
+        except BaseException:  # Like any invalidation, it outlasts an outage and its caller.
+            self._invalidator.queue([name])
+            self._site.table.revoke([name])
+            raise
+        ((_, outcome),) = await asyncio.shield(self._invalidator.start(self._site, [name], None))
+        identity = _only([outcome])
         return bool(identity) and (isinstance(found, Fresh) or not found.raw.startswith(identity))
 
     async def increment(self, name: bytes, by: int, ttl: float | None) -> int | None:

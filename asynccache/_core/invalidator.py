@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from asynccache._core.background import RETRY_AFTER, Background
 from asynccache._core.loads import LoadTable
@@ -24,6 +24,9 @@ from asynccache._support.tasks import Tasks, in_groups
 
 _SLOWEST_DELIVERY = 10_000
 """Names a second. A caller that blocks allows this much time for a long queue."""
+
+Outcomes: TypeAlias = list[tuple[bytes, bytes | CacheError]]
+"""Each name of a delete, with the identity of what was there, or why it failed."""
 
 owing: set["Invalidator"] = set()
 """Holds those that have work, so that it is done at exit even if their `Cache` is gone."""
@@ -81,20 +84,22 @@ class Invalidator:
             self.queue(names, durables)
             site.table.revoke(names)
             return False
-        error = await asyncio.shield(self.start(site, names, durables))
+        outcomes = await asyncio.shield(self.start(site, names, durables))
+        error = next(iter(_failures(outcomes).values()), None)
         if error and not isinstance(error, CacheUnavailable):
             raise error
         return error is None
 
     def start(
         self, site: Site, names: Sequence[bytes], durables: bytes | None, doubt: float = 0.0
-    ) -> asyncio.Task[CacheError | None]:
+    ) -> asyncio.Task[Outcomes]:
         """Invalidate in a task of the site's. What that does not deliver is queued."""
 
-        async def deliver() -> CacheError | None:
-            if failures := await self._delete(site.store, [(name, durables) for name in names]):
+        async def deliver() -> Outcomes:
+            outcomes = await self._send(site.store, [(name, durables) for name in names])
+            if failures := _failures(outcomes):
                 self.queue(list(failures), durables, doubt)
-            return next(iter(failures.values()), None)
+            return outcomes
 
         delivery = site.tasks.spawn(deliver(), partial(self.queue, names, durables, doubt))
         self.changed(site, names)
@@ -193,19 +198,21 @@ class Invalidator:
 
     async def _delete(self, store: Store, rows: Sequence[Delete]) -> dict[bytes, CacheError]:
         """Returns the names that failed, and why."""
-        replays, failures, confirmed = self._replays, {}, []
+        return _failures(await self._send(store, rows))
+
+    async def _send(self, store: Store, rows: Sequence[Delete]) -> Outcomes:
+        replays, by_name, confirmed = self._replays, [], []
         outcomes = await in_groups(store.entries.delete, rows)
         for (name, durables), outcome in zip(rows, outcomes, strict=True):
-            if isinstance(outcome, CacheError):
-                failures[name] = outcome
-            else:
+            by_name.append((name, outcome))
+            if not isinstance(outcome, CacheError):
                 confirmed.append((name, outcome if durables is None else durables))
         # Again, since a read that overlapped the delete must leave no copy.
         self.drop_copies([name for name, _ in confirmed])
         self._recent.add(confirmed)
         if replays != self._replays:  # The old primary may be the one that confirmed these.
             self._queue(confirmed)
-        return failures
+        return by_name
 
     def _due_in(self) -> float:
         with self._state:
@@ -268,6 +275,10 @@ class Invalidator:
                     if not left:
                         return {n: e for n, e in failures.items() if type(e) is not Refused}
         return failures
+
+
+def _failures(outcomes: Outcomes) -> dict[bytes, CacheError]:
+    return {name: outcome for name, outcome in outcomes if isinstance(outcome, CacheError)}
 
 
 def _misconfigured(failures: dict[bytes, CacheError]) -> CacheError | None:

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from asynccache import CacheUnavailable
 from tests.helpers import delivered, until
 from tests.support.proxy import Proxy
 from tests.support.servers import HOST, start_redis
@@ -69,6 +70,16 @@ async def test_a_replay_removes_the_durable_values_that_were_meant_and_no_later_
     assert await other.get("written again") == 2
 
 
+async def test_a_removal_is_replayed_too(partition):
+    writer, other = partition.writer, partition.other
+    await writer.set_many({"session": 1, "written again": 1}, ttl=60, durable=True)
+    partition.begin()
+    assert await writer.remove("session") and await writer.remove("written again")
+    await other.set("written again", 2, ttl=90, durable=True)
+    await partition.heal()
+    assert await other.get_many(["session", "written again"]) == {"written again": 2}
+
+
 async def test_what_the_old_primary_confirms_after_the_replay_began_is_repeated(partition):
     writer, other, proxy = partition.writer, partition.other, partition._proxy
     await asyncio.to_thread(writer.invalidate_sync, "connect")
@@ -83,6 +94,46 @@ async def test_what_the_old_primary_confirms_after_the_replay_began_is_repeated(
 
     async def gone():
         return await other.get("price") is None
+
+    await until(gone)
+    await delivered(writer)
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+@pytest.mark.parametrize("step", ["read", "delete"])
+async def test_a_removal_that_is_cut_short_is_delivered(
+    proxy, make_cache, monkeypatch, step, cancelled
+):
+    writer, other = make_cache(proxy.url, redis_timeout=0.2), make_cache()
+    assert await other.set("session", 1, ttl=600, durable=True)
+
+    async def is_there():
+        return await writer.get("session")
+
+    await until(is_there)
+    engine, reached, go_on = writer._lifetime.engine(), asyncio.Future(), asyncio.Event()
+    owner = engine.atomics._reader if step == "read" else engine.store.entries
+    send = getattr(owner, step)
+
+    async def held(*args, **kwargs):
+        if not reached.done():
+            reached.set_result(None)
+        await go_on.wait()
+        return await send(*args, **kwargs)
+
+    monkeypatch.setattr(owner, step, held)
+    removal = asyncio.ensure_future(writer.remove("session"))
+    await asyncio.wait([removal, reached], return_when=asyncio.FIRST_COMPLETED)
+    error = asyncio.CancelledError if cancelled and removal.cancel() else CacheUnavailable
+    if not cancelled:
+        proxy.swallow()
+    go_on.set()
+    with pytest.raises(error):
+        await removal
+    proxy.heal()
+
+    async def gone():
+        return await other.get("session") is None
 
     await until(gone)
     await delivered(writer)
