@@ -40,7 +40,7 @@ CUSTOM = 3
 EXACT = 5
 """The value and its types, as `encoder.py` describes."""
 BYTES = 8
-"""The value is the payload."""
+"""A newline, and then the value. 0.1.0 would take a first line of JSON for its own format."""
 
 _WRAPPERS = SEVERAL, COMPRESSED
 _TOO_DEEP = "It is nested too deep for Python's stack: refer to its parts by id"
@@ -150,14 +150,14 @@ class Serializer:
                 raise ValueError
             return self._codec.decode(payload)
         if encoding == BYTES:
-            return payload
+            return payload[1:]
         if encoding == EXACT:
             return self._decoder.decode(payload)
         return self._by_annotation.read(encoding, payload)
 
     def _pack_plain(self, value: Any) -> Packed | None:
         if type(value) is bytes and self._codec is None and len(value) <= MAX_SIZE:
-            return _new(Packed, (BYTES, self.fingerprint, value))
+            return _new(Packed, (BYTES, self.fingerprint, b"\n" + value))
         if (self._codec is None or value is None) and is_small_and_plain(value):
             try:
                 return _new(Packed, (PLAIN, self.fingerprint, orjson.dumps(value)))

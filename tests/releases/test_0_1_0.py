@@ -90,6 +90,15 @@ async def test_it_takes_what_it_cannot_read_for_a_miss(old, make_cache):
     assert old("cache.add('exact', 1, ttl=60)") == "False"
 
 
+async def test_it_takes_any_bytes_for_a_miss(old, cache):
+    """Lines of JSON look like one of its own encodings."""
+    for value in (b"", b"7", b"\0\xff", b"[]\n7", b'[]\n"text"', b'{}\n{"id": 1}\n'):
+        for kind in ("None", "bytes"):
+            await cache.set("k", value, ttl=60, type=eval(kind))
+            assert await cache.get("k", type=eval(kind)) == value
+            assert old(f"cache.get('k', 'miss', type={kind})") == "'miss'"
+
+
 async def test_each_waits_for_the_others_load_and_beats_it_with_an_invalidation(old, make_cache):
     price, state = worker.functions(cache := make_cache(load_lease=60))
     old("state['gate'].clear() or state.update(task=asyncio.ensure_future(price(1)))")
