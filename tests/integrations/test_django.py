@@ -2,15 +2,27 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.django_site.runner import run_checks
 
+CHECKS = ["backend", "random", "track", "guards"]
 
-@pytest.mark.parametrize("name", ["guards", "track", "random", "backend"])
-def test_the_checks(name, tmp_path):
-    run_checks(name, tmp_path)
+
+@pytest.fixture(scope="module")
+def checks(tmp_path_factory):
+    """They run side by side."""
+    with ThreadPoolExecutor(len(CHECKS)) as threads:
+        yield {
+            name: threads.submit(run_checks, name, tmp_path_factory.mktemp(name)) for name in CHECKS
+        }
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_the_checks(checks, name):
+    checks[name].result()
 
 
 PROGRAM = """
