@@ -56,11 +56,12 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
     # What both faces do
 
     async def _add(self, on: Operations, key: Any, value: Any, timeout: Any, version: Any) -> bool:
+        final, is_session = self.make_and_validate_key(key, version), str(key).startswith(_SESSIONS)
         try:
-            return await on.add(self.make_and_validate_key(key, version), value, self._ttl(timeout))
+            return await on.add(final, value, self._ttl(timeout), at_once=is_session)
         except CacheUnavailable:
             # A new session's key is random. Told that it is taken, Django would try 10,000 more.
-            return str(key).startswith(_SESSIONS)
+            return is_session
 
     async def _set(self, on: Operations, key: Any, value: Any, timeout: Any, version: Any) -> None:
         values = {self.make_and_validate_key(key, version): value}

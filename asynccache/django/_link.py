@@ -32,6 +32,7 @@ class Transaction(transactions.Transaction):
     """The notes of the load that entered its outermost `atomic`, and so outlasts it."""
     undone = 0
     """How often some of its writes were rolled back."""
+    is_over = False
     may_be_over = False
     """MySQL may have ended it, so that each further write commits by itself."""
 
@@ -47,13 +48,13 @@ class Transaction(transactions.Transaction):
             callback()
 
 
-_written: ContextVar[tuple[Transaction, ...]] = ContextVar("asynccache.django", default=())
+_joined: ContextVar[tuple[Transaction, ...]] = ContextVar("asynccache.django", default=())
 """A connection belongs to a thread, but asgiref carries this to the async code that uses it."""
 
 
 def uncommitted() -> list[Transaction]:
     """The transactions with uncommitted writes that the current code runs in."""
-    return [transaction for transaction in _written.get() if transaction.wrote]
+    return [transaction for transaction in _joined.get() if transaction.wrote]
 
 
 class Link:
@@ -131,8 +132,8 @@ class Link:
 
     def wrote(self) -> None:
         self.transaction.wrote = True
-        if self.transaction not in _written.get() and self._is_open():
-            _written.set((*uncommitted(), self.transaction))
+        if self._is_open():
+            self._join()
 
     def guard(self, load: RunningLoad) -> None:
         """Tell a load that is sending a statement what the transaction does to its result.
@@ -193,6 +194,7 @@ class Link:
     def begins(self, moment: float = math.inf) -> None:
         if not self.transaction.wrote:
             self.transaction.began = moment
+        self._join()  # Its first write may be in a task, whose context is thrown away.
 
     def before_commit(self) -> None:
         if self._status() == _IN_ERROR:  # PostgreSQL will roll back, and report no error.
@@ -229,6 +231,10 @@ class Link:
         self._isolation, self._has_table_locks = None, False
         self.rolled_back()
 
+    def _join(self) -> None:
+        if self.transaction not in (joined := _joined.get()):
+            _joined.set((*(one for one in joined if not one.is_over), self.transaction))
+
     def _undo(self) -> None:
         if self.transaction.wrote:
             self.transaction.undone += 1
@@ -236,6 +242,7 @@ class Link:
 
     def _end(self) -> Transaction:
         ended, self.transaction = self.transaction, Transaction()
+        ended.is_over = True
         if self.dialect == "postgres":
             self._isolation = None
         if ended.at_end:

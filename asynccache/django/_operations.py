@@ -4,7 +4,6 @@
 """
 
 import math
-from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from inspect import isawaitable
@@ -19,7 +18,14 @@ from asynccache.django import _signing, _track, _withheld
 from asynccache.django._link import uncommitted
 from asynccache.django._rows import holds_rows
 from asynccache.django._signing import LARGEST, MISSING
-from asynccache.django._withheld import FILL_LASTS, MARKER_LASTS, Withheld, is_marker
+from asynccache.django._withheld import (
+    FILL_LASTS,
+    MARKER_LASTS,
+    Withheld,
+    is_claim,
+    is_marker,
+    new_marker,
+)
 from asynccache.tracking import current_load, now
 
 T = TypeVar("T")
@@ -27,6 +33,8 @@ T = TypeVar("T")
 LONGEST = 100 * 365 * 86_400
 """The longest `ttl` that is not for ever."""
 _MOST_MISSES = 10_000
+_COLLECTIONS = list, tuple, set, dict
+"""What `values()` and `values_list()` give, and a lock's token is not."""
 _EXACT = 2**53
 """Redis's scripts count up to here."""
 
@@ -95,7 +103,8 @@ class Operations:
                     await self._fill_at_commit(key, stored.pop(key), ttl)
                 # Whoever found no value, asked the database, and then sets one, is caching rows.
                 elif (missed[key] <= used_at and type(value) is not int) or holds_rows(value):
-                    markers[key] = Withheld(self._cache, key, stored.pop(key), ttl).marker
+                    markers[key] = new_marker()
+                    Withheld(self._cache, key, markers[key], stored.pop(key), ttl)
         held = await self._store(markers, min(ttl, MARKER_LASTS))
         return await self._store(stored, ttl) and held
 
@@ -103,12 +112,17 @@ class Operations:
         """The first transaction keeps its turn, or on a busy site none would ever store."""
         if is_marker(old := await self._read(key)):
             return
-        marker, is_first = Withheld(self._cache, key, stored, ttl).marker, False
+        marker = new_marker()
         with suppress(CacheUnavailable):
-            expected, life = None if old is MISSING else old, min(ttl, FILL_LASTS)
-            is_first = await self._face.compare_and_set(key, expected, marker, ttl=life)
-        if not is_first:
-            _withheld.forget(self._cache, [key])
+            if await self._swap(key, old, marker, min(ttl, FILL_LASTS)):
+                Withheld(self._cache, key, marker, stored, ttl)
+
+    async def _swap(self, key: str, old: object, new: int | bytes, ttl: float) -> bool:
+        try:
+            expected = None if old is MISSING else old
+            return bool(await self._face.compare_and_set(key, expected, new, ttl=ttl))
+        except ValueError:  # It is over `max_value_size`.
+            return False
 
     async def _store(self, stored: Mapping[str, int | bytes], ttl: float) -> bool:
         """Django's `set` reports no failure, so the old values must not come back."""
@@ -117,16 +131,21 @@ class Operations:
             return False
         return True
 
-    async def add(self, key: str, value: Any, ttl: float) -> bool:
+    async def add(self, key: str, value: Any, ttl: float, at_once: bool = False) -> bool:
         """Raises `CacheUnavailable`. What is not signed counts as absent."""
-        stored = await self._dumps(key, value)
-        added = bool(ttl and await self._face.add(key, stored, ttl=ttl))
-        if not added and self.value_of(key, old := await self._read(key)) is MISSING:
-            expected = None if old is MISSING else old
-            added = not ttl or await self._face.compare_and_set(key, expected, stored, ttl=ttl)
+        stored, marker = await self._dumps(key, value), None
+        if not at_once and uncommitted() and (isinstance(value, _COLLECTIONS) or holds_rows(value)):
+            marker = new_marker(claims=True)
+        new, life = (marker, min(ttl, MARKER_LASTS)) if marker else (stored, ttl)
+        if not (added := bool(ttl) and await self._swap(key, MISSING, new, life)):
+            old = await self._read(key)
+            if self.value_of(key, old) is MISSING and not is_claim(old):
+                added = not ttl or await self._swap(key, old, new, life)
         self._missed.pop(key, None)
         if added:
             _withheld.forget(self._cache, [key])
+            if marker and ttl:
+                Withheld(self._cache, key, marker, stored, ttl)
         return added
 
     async def touch(self, key: str, ttl: float) -> bool:
@@ -142,10 +161,7 @@ class Operations:
     async def delete(self, key: str) -> bool:
         try:
             return bool(await self._face.remove(key))
-        except (CacheUnavailable, CancelledError) as error:
-            self._cache.invalidate_soon(key)
-            if isinstance(error, CancelledError):
-                raise
+        except CacheUnavailable:  # It stays queued.
             return False
 
     async def incr(self, key: str, delta: int) -> int:
@@ -160,17 +176,20 @@ class Operations:
             raise CounterUnavailable(*error.args) from None
 
     async def _incr_by_swapping(self, key: str, delta: int) -> int:
-        """For a counter that began at `time.time_ns()`, say."""
+        """For a counter that began at `time.time_ns()`, say, or is withheld."""
         while True:
             left = (await self._face.inspect(key)).fresh_for
-            if (old := await self.get(key)) is MISSING or not left or left < 0:
+            stored = await self._read(key)
+            if (old := self.value_of(key, stored)) is MISSING or not left or left < 0:
                 raise KeyError(key)
             if type(old) is not int or not isinstance(delta, int):
                 raise NotACounter("incr and decr need an int, and a key that holds one")
             if max(abs(old), abs(total := old + delta)) > LARGEST:
                 raise NotACounter("A counter must fit in 64 bits")
-            ttl = math.inf if left > LONGEST / 2 else left
-            if await self._face.compare_and_set(key, old, total, ttl=ttl):
+            if held := _withheld.find(self._cache, key, stored):
+                held.stored = total
+                return total
+            if await self._swap(key, stored, total, math.inf if left > LONGEST / 2 else left):
                 return total
 
     # Loading
@@ -217,8 +236,8 @@ class Operations:
         return await self._call(default) if value is MISSING else value
 
     async def _add_or_get(self, key: str, value: Any, ttl: float) -> Any:
-        if ttl and uncommitted() and holds_rows(value):
-            await self.set_many({key: value}, ttl)
+        if ttl and uncommitted() and type(value) is not int:
+            await self._fill_at_commit(key, await self._dumps(key, value), ttl)
         else:
             with suppress(CacheUnavailable):
                 await self.add(key, value, ttl)

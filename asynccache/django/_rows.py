@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from django.utils.functional import LazyObject
@@ -45,7 +45,7 @@ def holds_rows(value: object) -> bool:
 
 
 def was_handed_rows(*handed: object) -> bool:
-    """Whether one is among a loader's arguments, or in what a function closes over."""
+    """Whether one is among a loader's arguments, in what it closes over, or in their attributes."""
     kinds, level = (*_kinds(), LazyObject), dict(enumerate(handed))
     for _ in range(_DEPTH):
         if any(issubclass(type(one), kinds) and _is_row(one) for one in level.values()):
@@ -72,6 +72,10 @@ def _parts(one: Any) -> Iterable[object]:
     if kind in (list, tuple, set, frozenset, dict):
         with suppress(RuntimeError):  # Another thread is changing it.
             return list(islice(one.values() if kind is dict else one, _WIDTH))
+    elif kind is not ModuleType and not str(kind.__module__).startswith("asynccache."):
+        with suppress(Exception):  # A view has its `object`, and a request its `user`.
+            attributes = object.__getattribute__(one, "__dict__")
+            return list(attributes.values()) if type(attributes) is dict else ()
     return ()
 
 

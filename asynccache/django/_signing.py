@@ -1,7 +1,7 @@
 """Values to bytes that only this project can have written, and back.
 
-Unpickling runs code. So a value is stored after a keyed hash of its key and itself, and nothing
-else is unpickled. An integer is stored as it is, for Redis to add to.
+Unpickling runs code. So a value is stored after a keyed hash of its key, its serializer's name and
+itself, and nothing else is unpickled. An integer is stored as it is, for Redis to add to.
 """
 
 import logging
@@ -9,6 +9,7 @@ import pickle
 from functools import cache, lru_cache
 from hashlib import blake2b
 from hmac import compare_digest
+from types import ModuleType
 from typing import Any
 
 from django.conf import settings
@@ -38,14 +39,14 @@ def dumps(key: str, value: Any, serializer: Any) -> int | bytes:
     if type(value) is int and abs(value) <= LARGEST:
         return value
     payload: bytes = force_bytes(serializer.dumps(value))
-    return _signature(_signers()[0], key, payload) + payload
+    return _signature(_signers()[0], _name(serializer), key, payload) + payload
 
 
 def loads(key: str, stored: object, serializer: Any) -> Any:
     """`MISSING` for what is not signed, or can no longer be read."""
     if type(stored) is not bytes:
         return stored if type(stored) is int else MISSING
-    if (_is_signed if len(stored) > _SMALL else _was_signed)(key, stored):
+    if (_is_signed if len(stored) > _SMALL else _was_signed)(_name(serializer), key, stored):
         try:
             return serializer.loads(stored[_SIZE:])
         except Exception as error:  # A deploy has moved its class, for one.
@@ -53,18 +54,23 @@ def loads(key: str, stored: object, serializer: Any) -> Any:
     return MISSING
 
 
-def _is_signed(key: str, stored: bytes) -> bool:
+def _name(serializer: Any) -> str:
+    """One that stores its bytes as they are must not sign a pickle. It may be a module."""
+    return type(serializer).__name__ if type(serializer) is not ModuleType else serializer.__name__
+
+
+def _is_signed(name: str, key: str, stored: bytes) -> bool:
     signature, payload = stored[:_SIZE], stored[_SIZE:]
-    return any(compare_digest(_signature(one, key, payload), signature) for one in _signers())
+    return any(compare_digest(_signature(one, name, key, payload), signature) for one in _signers())
 
 
 _was_signed = lru_cache(4096)(_is_signed)
 """For hot values, whose check would be a fifth of a local hit."""
 
 
-def _signature(signer: blake2b, key: str, payload: bytes) -> bytes:
+def _signature(signer: blake2b, name: str, key: str, payload: bytes) -> bytes:
     signer = signer.copy()
-    signer.update(key.encode("utf-8", "surrogatepass") + b"\xff")  # No text has that byte.
+    signer.update(f"{name} {key}".encode("utf-8", "surrogatepass") + b"\xff")  # In no text.
     signer.update(payload)
     return signer.digest()
 

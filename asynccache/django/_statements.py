@@ -1,5 +1,6 @@
 """Following a statement through one of Django's cursors, whether the ORM or raw SQL sent it."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -9,6 +10,8 @@ from asynccache._sql.outline import Outline, outline_of
 from asynccache.django import _track
 from asynccache.django._link import Link
 from asynccache.tracking import current_load
+
+_PLAIN = re.compile(r"\s*(?:select|insert|update|delete)\s", re.IGNORECASE)
 
 
 def follow(cursor: Any, sql: object, sets: Sequence[Any] | None, send: Callable[[], Any]) -> Any:
@@ -49,6 +52,8 @@ def _begin(cursor: Any, sql: object, sets: Sequence[Any] | None) -> Link | None:
     if type(cursor.cursor) is _Fetched:
         cursor.cursor = cursor.cursor.cursor
     link, text = Link.of(db), sql if isinstance(sql, str) else _text(sql, db)
+    if not _track.tracker and ";" not in text and (plain := _PLAIN.match(text)):
+        text = plain[0]  # The guards need no more, and it may be long.
     if sets is None:
         text, sets = text.replace("%", "%%"), ((),)
     if "stdout" in (outline := outline_of(text)).words and text.lstrip()[:4].lower() == "copy":

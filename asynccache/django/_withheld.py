@@ -18,15 +18,27 @@ MARKER_LASTS = 86_400.0
 FILL_LASTS = 60.0
 """The marker of a value that can be made again. After a rollback it is in the way for this long."""
 _MARKER = b"withheld:"
+_CLAIM = _MARKER + b"added:"
+"""The marker of an `add`, which keeps the key from other `add`s as its value would."""
 
 
 def is_marker(stored: object) -> bool:
     return isinstance(stored, bytes) and stored.startswith(_MARKER)
 
 
+def is_claim(stored: object) -> bool:
+    return isinstance(stored, bytes) and stored.startswith(_CLAIM)
+
+
+def new_marker(*, claims: bool = False) -> bytes:
+    return (_CLAIM if claims else _MARKER) + os.urandom(16)
+
+
 class Withheld:
-    def __init__(self, cache: Cache, key: str, stored: int | bytes, ttl: float) -> None:
-        self.marker, self.stored, self.ttl = _MARKER + os.urandom(16), stored, ttl
+    def __init__(
+        self, cache: Cache, key: str, marker: bytes, stored: int | bytes, ttl: float
+    ) -> None:
+        self.marker, self.stored, self.ttl = marker, stored, ttl
         self._cache, self._key = cache, key
         self._undone = {transaction: transaction.undone for transaction in uncommitted()}
         for transaction in self._undone:
@@ -44,7 +56,8 @@ class Withheld:
             return  # Another database has yet to commit.
         try:
             swap = cache.sync.compare_and_set
-            if not (self.is_intact and swap(key, self.marker, self.stored, ttl=self.ttl)):
+            swapped = self.is_intact and swap(key, self.marker, self.stored, ttl=self.ttl)
+            if not (swapped or is_claim(self.marker)):  # That may be a lock, and now another's.
                 cache.sync.invalidate(key)
         except Exception as error:
             cache.invalidate_soon(key)

@@ -12,11 +12,12 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
 from importlib import import_module
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import redis
 from asgiref.sync import async_to_sync
+from django.contrib.sessions.backends.cache import SessionStore
 from django.core.cache import CacheKeyWarning, InvalidCacheBackendError, caches
 from django.core.cache import cache as default
 from django.core.cache.backends.redis import RedisCache
@@ -41,10 +42,14 @@ BACKEND = "asynccache.django.CacheBackend"
 SHARED = Cache("memory://")
 
 
-def configured(url, namespace, **options):
-    options = {"namespace": namespace, **options}
+def patient(namespace, **options):
+    """A busy machine must not look like an outage."""
+    return {"OPTIONS": {"namespace": namespace, "redis_timeout": 20, "load_lease": 60, **options}}
+
+
+def configured(url, namespace):
     return override_settings(
-        CACHES={"default": {"BACKEND": BACKEND, "LOCATION": url, "OPTIONS": options}}
+        CACHES={"default": {"BACKEND": BACKEND, "LOCATION": url, **patient(namespace)}}
     )
 
 
@@ -57,7 +62,7 @@ def backend(url, namespace):
 @pytest.fixture
 def other(url, namespace):
     """As in another process: its settings differ, so it has a `Cache` of its own."""
-    return CacheBackend(url, {"OPTIONS": {"namespace": namespace, "load_lease": 6}})
+    return CacheBackend(url, patient(namespace, load_lease=61))
 
 
 def wait_until(condition):
@@ -112,7 +117,7 @@ def outcome(method, args, kwargs):
 def test_every_call_gives_what_redis_cache_gives(seed, local, url, namespace, own_server):
     params = {"KEY_PREFIX": "site", "TIMEOUT": 600}
     theirs, raw = RedisCache(own_server.url, params), own_server.client()
-    ours = CacheBackend(url, params | {"OPTIONS": {"namespace": namespace, "local": local}})
+    ours = CacheBackend(url, params | patient(namespace, local=local))
     dice = random.Random(seed)
     for step in range(500):
         name, args, kwargs = call = random_call(dice)
@@ -151,6 +156,13 @@ def test_an_unpicklable_value_raises_and_changes_nothing(backend):
     with pytest.raises((pickle.PicklingError, AttributeError)):
         backend.set("k", lambda: 1)
     assert backend.get("k") == 1
+
+
+def test_a_value_that_is_too_large_is_not_stored(url, namespace):
+    backend = CacheBackend(url, patient(namespace, max_value_size=100))
+    large = "x" * 200
+    assert backend.get_or_set("k", large) == backend.get_or_set("k", lambda: large) == large
+    assert not backend.add("k", large) and "k" not in backend
 
 
 @pytest.mark.parametrize("start", [0, 2**60])
@@ -200,6 +212,15 @@ def test_only_what_the_project_signed_for_that_key_is_unpickled(backend):
     assert not Exploit.ran
 
 
+def test_what_another_serializer_wrote_is_not_unpickled(backend):
+    class Raw:
+        dumps = loads = bytes
+
+    uploads = CacheBackend(backend.cache, {"OPTIONS": {"serializer": Raw}})
+    uploads.set("k", upload := pickle.dumps(Exploit()))
+    assert uploads.get("k") == upload and backend.get("k", "miss") == "miss" and not Exploit.ran
+
+
 def test_the_secret_can_be_rotated(backend):
     backend.set("k", "old")
     with override_settings(SECRET_KEY="second", SECRET_KEY_FALLBACKS=["first"]):
@@ -232,6 +253,7 @@ def test_the_settings_of_redis_cache(own_server):
         "parser_class": "redis.connection.DefaultParser",
         "max_connections": 5,
         "socket_timeout": 5,
+        "redis_timeout": 20,
         "serializer": f"{__name__}.Json",
     }
     for location in (address, [address, address], f"{address},{address}"):
@@ -334,7 +356,7 @@ def server():
 
 
 def test_values_outlast_a_restart(server, namespace):
-    backend = CacheBackend(server.url, {"OPTIONS": {"namespace": namespace}})
+    backend = CacheBackend(server.url, patient(namespace))
     backend.set("set", "a", None)
     backend.add("add", 1)
     backend.incr("add")
@@ -345,7 +367,7 @@ def test_values_outlast_a_restart(server, namespace):
 
 
 def test_in_an_outage_it_is_empty_and_afterwards_not_stale(server, namespace):
-    backend = CacheBackend(server.url, {"OPTIONS": {"namespace": namespace}})
+    backend = CacheBackend(server.url, patient(namespace))
     backend.set_many(dict.fromkeys(["kept", "set", "deleted", "many"], 1))
     server.kill()
     assert backend.get("kept", "miss") == "miss" and backend.get_many(["kept"]) == {}
@@ -427,6 +449,7 @@ USES = {
         backend.get_or_set("k", Task.objects.order_by("id").all)[0].n
     ),
     "an instance as default": instance,
+    "values as default": lambda backend: backend.get_or_set("k", {"n": number()})["n"],
     "get, then set": aside,
     "a page": lambda backend: int(Client().get("/page").content),
     "a fragment": lambda backend: int(Template(FRAGMENT).render(Context({"number": number}))),
@@ -481,6 +504,61 @@ def test_what_follows_a_withheld_value_wins(backend, other, rows):
     found = other.get_many(["kept", "deleted", "set", "theirs", "async"])
     assert found == {"kept": [task], "set": "plain", "async": task}
     assert backend.cache.sync.inspect(":1:kept").fresh_for > 1e9
+
+
+@pytest.mark.parametrize("commits", [True, False])
+@pytest.mark.parametrize("rows_of", [Task.objects.get, Task.objects.values("n").get])
+def test_rows_that_are_added_take_the_key_and_wait_for_the_commit(
+    backend, other, rows, rows_of, commits
+):
+    with transaction.atomic():
+        Task.objects.filter(id=1).update(n=7)
+        row = rows_of(id=1)
+        assert backend.add("k", row) and backend.get("k") == row and other.get("k") is None
+        assert not (backend.add("k", row) or other.add("k", "theirs"))
+        assert backend.add("lock", row) and backend.delete("lock") and other.add("lock", "theirs")
+        transaction.set_rollback(not commits)
+    assert other.get("k") == (row if commits else None) and other.get("lock") == "theirs"
+
+
+def test_a_new_session_outlasts_a_rollback(backend, rows):
+    session = SessionStore()
+    with transaction.atomic():
+        Task.objects.update(n=7)
+        session.create()
+        transaction.set_rollback(True)
+    session["error"] = "Try again"
+    session.save()
+    assert SessionStore(session.session_key)["error"] == "Try again"
+
+
+def test_a_withheld_count_can_be_incremented(backend, other, rows):
+    with transaction.atomic():
+        Task.objects.create(tenant_id=1)
+        assert backend.get_or_set("count", Task.objects.count) == 3
+        assert backend.incr("count") == 4 and other.get("count") is None
+    assert other.incr("count") == 5
+
+
+def test_the_first_write_may_be_in_another_task(backend, other, rows):
+    async def create():
+        return await asyncio.ensure_future(Task.objects.acreate(tenant_id=1))
+
+    with transaction.atomic():
+        task = async_to_sync(create)()
+        backend.set("set", task)
+        assert backend.get_or_set("loaded", lambda: task.id) == task.id
+        assert other.get_many(["set", "loaded"]) == {}
+    assert other.get_many(["set", "loaded"]) == {"set": task, "loaded": task.id}
+
+
+def test_a_view_that_holds_an_uncommitted_row(backend, rows):
+    view = SimpleNamespace()
+    with transaction.atomic():
+        view.object = Task.objects.create(tenant_id=1, n=7)
+        assert backend.get_or_set("k", lambda: view.object.n) == 7
+        transaction.set_rollback(True)
+    assert backend.get("k") is None
 
 
 def test_rows_of_a_savepoint_that_is_rolled_back(backend, rows):
