@@ -52,6 +52,9 @@ def act(action):
         with cache.lock("count") as lock:
             return count(lock.token)
     if action == "raise":
+        with cache.invalidating("price:1"):
+            notes.incr("price")
+    if action == "raise_soon":
         notes.incr("price")
         cache.invalidate_soon("price:1")
     return os.getpid()

@@ -77,8 +77,9 @@ def test_they_share_one_load_and_see_each_others_changes(company):
         assert list(prices) == [10] * len(callers) and notes.llen("loads") == 1
 
     for price, writer in enumerate(PROGRAMS, 11):
-        company.do(writer, "raise")
-        if writer != "uvicorn":  # It only promised "soon", and a job's process leaves by os._exit.
+        # A process loads for every call until its `invalidate_soon` is delivered, so a job does it.
+        company.do(writer, "raise_soon" if writer == "rq" else "raise")
+        if writer == "rq":  # It only promised "soon", and a job's process leaves by os._exit.
             until(lambda price=price: {company.do(it, "price") for it in callers} == {price})
         assert [company.do(program, "price") for program in callers] == [price] * len(callers)
     assert notes.llen("loads") == 4
