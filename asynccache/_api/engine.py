@@ -33,6 +33,9 @@ _CLOSED = CacheUnavailable("The cache was closed while this call was waiting for
 
 
 class Engine:
+    may_end_soon = False
+    """The program seems to start a loop for each request or job."""
+
     def __init__(
         self,
         cache: object,

@@ -5,6 +5,7 @@ import atexit
 import concurrent.futures
 import ctypes
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +17,7 @@ from asynccache._core.invalidator import Invalidator, owing
 from asynccache._core.limiter import LoadLimiter
 from asynccache._core.local import LocalCache
 from asynccache._core.settings import Settings
+from asynccache._locks.owners import runs_beside
 from asynccache._ratelimit.memory import MemoryBuckets
 from asynccache._redis.breaker import Breakers
 from asynccache._redis.endpoint import Target
@@ -99,6 +101,7 @@ class Lifetime:
             self._forget,
         )
         if loan:
+            engine.may_end_soon = True
             loan.replace(engine, "buckets", "filters")
             loan.replace(engine.waiting, "locks", within="waiting.")
         self.engines[loop], self.invalidator.sites[loop], _engines[engine] = (
@@ -196,10 +199,14 @@ def _after_fork() -> None:
 
 
 @atexit.register
-def _deliver_before_exit() -> None:
+def _deliver_before_exit(leaving: threading.Thread | None = None) -> None:
+    leaving = leaving or threading.current_thread()
     _reap(exiting=True)
     for loop in loaders.loop, own.loop:  # They never end, and so close nothing by themselves.
         engines = [engine for engine in _engines.copy() if engine.loop is loop]
+        for holds in [it.waiting.holds for it in engines if loop is own.loop]:
+            # Their holders cannot be stopped before the process ends, so these are left to run out.
+            holds -= {hold for hold in holds.copy() if runs_beside(hold.owner, leaving)}
         closing = [asyncio.run_coroutine_threadsafe(it.aclose(), it.loop) for it in engines]
         concurrent.futures.wait(closing, _time_to_deliver())
     for invalidator in owing.copy():

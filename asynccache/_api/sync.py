@@ -1,5 +1,6 @@
 """`cache.sync`: the methods of a `Cache`, for code that blocks."""
 
+import sys
 from collections.abc import Awaitable, Callable, Iterable
 from typing import (
     TYPE_CHECKING,
@@ -104,6 +105,8 @@ class SyncCache(Face[Cache]):
 
         A program need not call it: that happens at exit.
         """
+        if sys.is_finalizing():  # From a `__del__`, so it has happened.
+            return
         for thread in (loaders, own) if loaders.loop else (own,):
             thread.call(self._cache.aclose)
 

@@ -42,6 +42,9 @@ class Site(Protocol):
     @property
     def tasks(self) -> Tasks: ...
 
+    @property
+    def may_end_soon(self) -> bool: ...
+
     def depend_on(self, tag: str) -> None:
         """Have the running loader's result go with a tag."""
 
@@ -74,13 +77,12 @@ class BloomFilter:
         self._shape = first_layer(capacity, error_rate)
         self._source = source
         self._repair_at = 0.0
+        self._was_cut_short = False
 
     @property
     def sync(self) -> "SyncBloomFilter":
         """The same methods, blocking."""
-        twin = object.__new__(_Blocking)
-        twin.__dict__ = self.__dict__
-        return SyncBloomFilter(twin)
+        return SyncBloomFilter(self._twin())
 
     async def add(self, *items: Item) -> None:
         """Raises `CacheUnavailable` unless Redis confirms. Then the items may read as absent."""
@@ -118,10 +120,15 @@ class BloomFilter:
             return [True] * len(hashes)
         if answers is None and self._source and monotonic() >= self._repair_at:
             self._repair_at = monotonic() + _LOOK_AGAIN_AFTER
-            self._spawn(site, self._repair())
+            self._start_repair(site)
         if answers and not all(answers):
             site.depend_on(self._absences)
         return answers or [True] * len(hashes)
+
+    def _twin(self) -> "BloomFilter":
+        twin = object.__new__(_Blocking)
+        twin.__dict__ = self.__dict__
+        return twin
 
     async def _repair(self) -> None:
         building = False
@@ -177,6 +184,14 @@ class BloomFilter:
     def _lock(self, wait: float | None) -> AbstractAsyncContextManager[object]:
         return self._lock_for(wait)
 
+    def _start_repair(self, site: Site) -> None:
+        """In a thread, if the last one ended with its loop and this one might too."""
+        was_cut_short, self._was_cut_short = self._was_cut_short, False
+        if was_cut_short and site.may_end_soon:
+            (twin := self._twin())._start_repair(twin._site())
+        else:
+            site.tasks.spawn(self._repair(), lambda: setattr(self, "_was_cut_short", True))
+
     def _spawn(self, site: Site, work: Coroutine[Any, Any, None]) -> None:
         site.tasks.spawn(work)
 
@@ -203,6 +218,9 @@ class _Blocking(BloomFilter):
     async def _lock(self, wait: float | None) -> AsyncIterator[None]:
         with self._lock_for(wait):
             yield
+
+    def _start_repair(self, site: Site) -> None:
+        self._spawn(site, self._repair())
 
     def _spawn(self, site: Site, work: Coroutine[Any, Any, None]) -> None:
         own.post(lambda: site.tasks.spawn(asyncio.to_thread(block, work)))

@@ -7,6 +7,7 @@ work.
 
 import asyncio
 import math
+import sys
 import threading
 import time
 from collections import deque
@@ -78,6 +79,8 @@ class Background:
 
     def _stir(self) -> None:
         if self._thread is None:
+            if sys.is_finalizing():  # Python 3.11 would wait for the thread for ever.
+                raise RuntimeError("can't create new thread at interpreter shutdown")
             thread = threading.Thread(target=self._main, name="asynccache", daemon=True)
             thread.start()
             self._thread = thread

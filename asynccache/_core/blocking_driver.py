@@ -23,6 +23,7 @@ from asynccache._keys.names import Tags, Values
 from asynccache._redis.batch import Reply
 from asynccache._store.protocols import EntryStore
 from asynccache._support.blocking import block
+from asynccache._support.coroutines import prepare_for_a_thread
 from asynccache._support.errors import CacheError, CacheUnavailable
 from asynccache._support.loop_thread import own
 from asynccache._values.codec import Serializer
@@ -129,6 +130,8 @@ class _Table:
         self, loop: asyncio.AbstractEventLoop, waiter: Waiter, entries: dict[bytes, Tags]
     ) -> None:
         """The call blocks a running loop, so it must not wait for anything that needs that loop."""
+        if waiter.context is not None:
+            prepare_for_a_thread(waiter.context)
         # Any loader may be waiting for it, and nothing tells which.
         waiter.joins_until = min(waiter.joins_until, waiter.since + self._load_lease)
         if (table := self._table_of(loop)) and table.loads:

@@ -208,6 +208,8 @@ class Lock:
         if hold.depth:
             return hold.loss()
         hold.unwatch()
+        if loss := hold.loss():  # This needs no loop, which at exit may have stopped.
+            return loss
         try:
             return await _run(hold, hold.release, blocks)
         except BaseException:  # It may have been cancelled or interrupted before it began.

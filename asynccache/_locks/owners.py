@@ -66,3 +66,10 @@ def current_owner() -> Owner:
 def has_failed(owner: Owner) -> bool:
     """For one that is done. `exception()` would keep asyncio from logging an unseen error."""
     return isinstance(owner, asyncio.Task) and (owner.cancelled() or owner._exception is not None)
+
+
+def runs_beside(owner: Owner | None, thread: threading.Thread) -> bool:
+    """Whether it may go on working while that thread waits."""
+    if isinstance(owner, Stint):
+        return owner.thread is not thread and not owner.done()
+    return owner is not None and owner.get_loop().is_running()

@@ -58,7 +58,7 @@ class _Line:
             resolve(waiter, None)
 
     def leave(self, token: bytes) -> None:
-        del self.waiters[token]
+        self.waiters.pop(token, None)  # It has no place if the cache was closing when it came.
         if not self.waiters:
             self._stop_timer()
         elif self._timer is None:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from typing import TypeVar
 
 from anyio import from_thread
@@ -34,7 +34,7 @@ def finish(awaitable: Awaitable[T]) -> T:
         return None
 
     if loaders.is_current or _loaders_are_blocked.get():
-        (context := copy_context()).run(_loaders_are_blocked.set, True)
+        prepare_for_a_thread(context := copy_context())
         with ThreadPoolExecutor(1) as thread:
             error = thread.submit(context.run, asyncio.run, run()).result()
     else:
@@ -46,6 +46,12 @@ def finish(awaitable: Awaitable[T]) -> T:
     if error:
         raise error
     return results[0]
+
+
+def prepare_for_a_thread(context: Context) -> None:
+    """The caller is about to block until another thread has run something in this context."""
+    if loaders.is_current:
+        context.run(_loaders_are_blocked.set, True)
 
 
 def _application_loop() -> asyncio.AbstractEventLoop | None:

@@ -4,8 +4,11 @@ The children of RQ, Celery and `multiprocessing` all do. Python has no hook for 
 import this library only after the fork, so the function is wrapped in every process.
 """
 
+import atexit
 import functools
+import operator
 import os
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,16 +16,26 @@ from typing import NoReturn
 
 
 @functools.cache
-def before_hard_exit(work: Callable[[], object], patience: Callable[[], float]) -> None:
-    """Have `os._exit` first give `work` so many seconds. With none, it leaves at once."""
+def before_hard_exit(
+    work: Callable[[threading.Thread], object], patience: Callable[[], float]
+) -> None:
+    """Have `os._exit` first give `work` so many seconds. With none, it leaves at once.
+
+    `work` is told which thread is leaving. The others run on meanwhile, and if one of them ends the
+    process, it is with the status that was given first.
+    """
     leave = os._exit
+    status_of: dict[int, int] = {}
 
     @functools.wraps(leave)
     def _exit(status: int) -> NoReturn:
+        status = status_of.setdefault(os.getpid(), operator.index(status))
         with suppress(BaseException):
-            if seconds := patience():
+            if not sys.is_finalizing() and (seconds := patience()):
                 # Elsewhere, since a signal handler may have interrupted the holder of a lock.
-                thread = threading.Thread(target=work, name="asynccache-exit", daemon=True)
+                task = functools.partial(work, threading.current_thread())
+                thread = threading.Thread(target=task, name="asynccache-exit", daemon=True)
+                atexit.register(_exit, status)
                 thread.start()
                 thread.join(seconds)
         leave(status)

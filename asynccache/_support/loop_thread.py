@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import ctypes
 import os
+import sys
 import threading
 from asyncio import AbstractEventLoop, Future
 from collections import deque
@@ -18,6 +19,8 @@ from asynccache._support.events import log
 from asynccache._support.own_loop import OwnLoop
 
 T = TypeVar("T")
+
+_TOO_LATE = "The interpreter has stopped its threads. Use the cache in atexit, and not in __del__."
 
 
 class LoopThread:
@@ -38,8 +41,8 @@ class LoopThread:
         self._thread_id: int | None = None
         self._starting = threading.Lock()
         self._work: deque[Callable[[], object]] = deque()
-        self._rung = False
-        """The loop has been told of work, and has yet to look."""
+        self._rung_by: int | None = None
+        """The thread that tells the loop of work, until the loop looks."""
         self._context = Context()
 
     @property
@@ -47,6 +50,8 @@ class LoopThread:
         return threading.get_ident() == self._thread_id
 
     def start(self) -> AbstractEventLoop:
+        if sys.is_finalizing():
+            raise CacheUnavailable(_TOO_LATE)
         with self._starting:
             if self.loop is None:
                 loop = self._new_loop()
@@ -61,9 +66,10 @@ class LoopThread:
         """Have the loop call `work`, without waiting for it."""
         loop = self.loop or self.start()
         self._work.append(work)
-        if not self._rung:
+        # This thread may be in a signal handler that has interrupted its own ringing.
+        if self._rung_by in (None, thread := threading.get_ident()):
             try:
-                self._rung = True
+                self._rung_by = thread
                 loop.call_soon_threadsafe(self._drain, context=self._context)
             except BaseException:  # A signal handler raised. Others may have relied on this call.
                 loop.call_soon_threadsafe(self._drain, context=self._context)
@@ -94,6 +100,8 @@ class LoopThread:
                 "A blocking call was made in the cache's own thread, and would wait for itself. "
                 "From an on_event callback, use invalidate_soon, or hand the call to a thread."
             )
+        if sys.is_finalizing():
+            raise CacheUnavailable(_TOO_LATE)
         job = _Job(work, args, context)
         try:
             self.post(job.start)
@@ -118,7 +126,7 @@ class LoopThread:
         return asyncio.wrap_future(there)
 
     def _drain(self) -> None:
-        self._rung = False
+        self._rung_by = None
         for _ in range(len(self._work)):
             try:
                 self._work.popleft()()

@@ -9,8 +9,8 @@ from contextvars import Context
 import pytest
 from asgiref.sync import async_to_sync
 
-from asynccache import LockLost, LockTimeout, Redlock
-from tests.blocking.helpers import is_free, own_engine, until
+from asynccache import CacheUnavailable, LockLost, LockTimeout, Redlock
+from tests.blocking.helpers import Origin, cached_row, is_free, own_engine, until
 from tests.coordination.helpers import spy
 from tests.support.servers import start_redis
 
@@ -157,3 +157,15 @@ def test_redlock_blocks_too(threads):
         list(threads.map(add_one, range(8)))
         assert count == [8]
         redlock.sync.close()
+
+
+def test_a_lock_that_is_asked_for_while_the_cache_closes_is_refused(make_cache, threads):
+    cache = make_cache(redis_timeout=30)
+    origin, waiting = Origin(), own_engine(cache).waiting
+    load, gate = origin.running(threads, cached_row(cache, origin))
+    closing = threads.submit(cache.sync.close)
+    until(lambda: waiting._closed)
+    with pytest.raises(CacheUnavailable, match="closed"):
+        cache.lock("a").sync.acquire()
+    gate.set()
+    assert [load.result(30), closing.result(30)] == [1, None]

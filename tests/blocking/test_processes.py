@@ -184,3 +184,86 @@ def test_a_signal_ends_any_wait_and_leaves_nothing_held(run):
         assert [load(cache, lambda: 2), cache.status().running_loads] == [2, 0]
     """
     run(program)
+
+
+@pytest.mark.parametrize("leave", ["sys.exit(0)", "os._exit(0)"])
+def test_an_exit_does_not_free_the_lock_of_a_thread_that_runs_on(run, cache, leave):
+    program = f"""
+        cache, held = connect(), threading.Event()
+
+        def work():
+            with cache.lock("a", lease=60):
+                held.set()
+                time.sleep(60)
+
+        threading.Thread(target=work, daemon=True).start()
+        held.wait()
+        {leave}
+    """
+    run(program)
+    assert not is_free(cache, "a")
+
+
+def test_another_thread_cannot_change_the_status_of_a_hard_exit(run):
+    program = """
+        cache, closing = connect(), threading.Event()
+        cache.on_event(lambda event: event.kind == "lock_lost" and (closing.set(), time.sleep(1)))
+
+        def leave():
+            cache.lock("a").sync.acquire()
+            os._exit(0)
+
+        threading.Thread(target=leave, daemon=True).start()
+        closing.wait()
+        sys.exit(3)
+    """
+    run(program)
+
+
+def test_a_finalizer_at_exit_does_not_hang(run):
+    program = """
+        from asynccache import CacheUnavailable
+
+        class Service:
+            def __init__(self):
+                self.cache, self.errors = connect(), (CacheUnavailable, RuntimeError)
+                self.cache.sync.get("k")
+                self.block = self.holding(self.cache)
+                next(self.block)
+
+            @staticmethod
+            def holding(cache):
+                with cache.lock("a"):
+                    yield
+
+            def __del__(self, write=os.write):
+                self.block.close()
+                self.cache.sync.close()
+                for call in self.cache.sync.invalidate, self.cache.invalidate_soon:
+                    try:
+                        call("k")
+                    except self.errors:
+                        write(2, b"refused.")
+
+        service = Service()
+    """
+    run(program, stderr="refused.refused.")
+
+
+def test_a_signal_handler_can_make_a_call_in_the_midst_of_another(run):
+    program = """
+        from asynccache._support.loop_thread import own
+        cache = connect()
+        cache.sync.get("k")
+        signal.signal(signal.SIGUSR1, lambda *_: cache.sync.set("k", 1, ttl=60))
+
+        def interrupted(*args, **kwargs):
+            del own.loop.call_soon_threadsafe
+            signal.raise_signal(signal.SIGUSR1)
+            own.loop.call_soon_threadsafe(*args, **kwargs)
+
+        own.loop.call_soon_threadsafe = interrupted
+        cache.sync.get("other")
+        assert cache.sync.get("k") == 1
+    """
+    run(program)

@@ -73,3 +73,21 @@ async def test_a_task_takes_its_lock_again_through_either_face(cache):
     await outer.acquire()
     outer.sync.release()
     assert not await outer.locked()
+
+
+def test_a_detached_loader_does_not_wait_for_the_loop_that_waits_for_it(make_cache):
+    cache = make_cache(load_timeout=10)
+
+    @cache.cached(60)
+    async def inner() -> int:
+        return 1
+
+    @cache.cached(60, detach=True)
+    def middle() -> int:
+        return inner.sync()
+
+    @cache.cached(60)
+    async def outer() -> int:
+        return middle()
+
+    assert outer.sync() == 1

@@ -141,3 +141,10 @@ def test_a_refresh_that_hangs_does_not_keep_the_loop(url, namespace, ending):
     asyncio.run(view())
     assert origin.loads == (2 if ending == "aclose" else 3) and not cache.status().running_loads
     cache.sync.close()
+
+
+def test_a_filter_repairs_itself(make_cache, monkeypatch):
+    monkeypatch.setattr("asynccache._bloom.filter._LOOK_AGAIN_AFTER", 0.05)
+    monkeypatch.setattr("asynccache._bloom.filter._LET_WRITERS_COMMIT", 0.1)
+    known = after_some_loops(make_cache()).bloom("ids", capacity=100, source=lambda: [1])
+    until(lambda: asyncio.run(known.might_contain_many([1, 2])) == [True, False], timeout=30)
