@@ -43,7 +43,7 @@ from asynccache._locks.store import HeldLock
 from asynccache._ratelimit.limiter import OnOutage, RateLimiter
 from asynccache._support import checks
 from asynccache._support.checks import Duration
-from asynccache._support.errors import Misconfigured
+from asynccache._support.errors import CacheError, Misconfigured
 from asynccache._support.events import Check, Event, Meter, Observers, Stats, Status
 from asynccache._values.codec import ABSENT, CodecOption, serializer_for
 
@@ -455,7 +455,13 @@ class Cache:
         async def invalidate(blocks: bool) -> None:
             if delay:
                 self._lifetime.invalidator.queue_later(names, delay)
-            await (self.sync._target if blocks else self)._invalidate(names)
+            try:
+                await (self.sync._target if blocks else self)._invalidate(names)
+            except BaseException as error:
+                # A job's time limit may have come before the cache's own thread heard of it.
+                if blocks and not isinstance(error, CacheError):
+                    self._lifetime.invalidator.queue(names)
+                raise
 
         # A cache with no URL raises before the write.
         return Invalidating(lambda: self._lifetime, invalidate)

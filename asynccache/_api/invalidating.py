@@ -1,11 +1,10 @@
 """The block that `Cache.invalidating` returns."""
 
-import functools
-import inspect
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, cast
 
 from asynccache._support.blocking import block
+from asynccache._support.enclosing import enclosing
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,15 +32,4 @@ class Invalidating:
         block(self._invalidate(True))
 
     def __call__(self, function: F) -> F:
-        @functools.wraps(function)
-        async def awaited(*args: Any, **kwargs: Any) -> Any:
-            async with self:
-                return await function(*args, **kwargs)
-
-        @functools.wraps(function)
-        def plain(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return function(*args, **kwargs)
-
-        is_async = any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
-        return cast(F, awaited if is_async else plain)
+        return cast(F, enclosing(function, "the invalidation", lambda _: lambda *_, **__: self))

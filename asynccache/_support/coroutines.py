@@ -1,8 +1,9 @@
 """Running a coroutine of the user's for a caller that blocks."""
 
 import asyncio
+import threading
 from collections.abc import Awaitable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from typing import TypeVar
@@ -13,6 +14,8 @@ from asynccache._support.errors import CacheError
 from asynccache._support.loop_thread import loaders
 
 T = TypeVar("T")
+
+_LOOK_AT_THE_LOOP_AFTER = 0.5
 
 _loaders_are_blocked = ContextVar("asynccache.loaders_are_blocked", default=False)
 """A coroutine on their loop has made a blocking call, of which this is a part."""
@@ -38,14 +41,24 @@ def finish(awaitable: Awaitable[T]) -> T:
         with ThreadPoolExecutor(1) as thread:
             error = thread.submit(context.run, asyncio.run, run()).result()
     else:
-        running = asyncio.run_coroutine_threadsafe(run(), _application_loop() or loaders.start())
+        loop = _application_loop() or loaders.start()
+        running = asyncio.run_coroutine_threadsafe(run(), loop)
         try:
-            error = running.result()
+            error = _result(running, loop)
         finally:
-            running.cancel()
+            if not loop.is_closed():
+                running.cancel()
     if error:
         raise error
     return results[0]
+
+
+def _result(running: Future[T], loop: asyncio.AbstractEventLoop) -> T:
+    """A loop that is closed with work in hand tells nobody."""
+    while not loop.is_closed() or running.done():
+        with suppress(TimeoutError):
+            return running.result(_LOOK_AT_THE_LOOP_AFTER)
+    raise CacheError("The application's event loop was closed before the loader had finished")
 
 
 def prepare_for_a_thread(context: Context) -> None:
@@ -56,6 +69,8 @@ def prepare_for_a_thread(context: Context) -> None:
 
 def _application_loop() -> asyncio.AbstractEventLoop | None:
     """The loop that has sent this thread its work, as for a `def` endpoint. Its pools are there."""
-    with suppress(RuntimeError):
-        return from_thread.run_sync(asyncio.get_running_loop)
+    # A worker that forks becomes the child's main thread, and its loop does not run there.
+    if threading.current_thread() is not threading.main_thread():
+        with suppress(RuntimeError):
+            return from_thread.run_sync(asyncio.get_running_loop)
     return None

@@ -405,3 +405,25 @@ def test_a_def_endpoint_is_cached(cache, origin):
 
     answers = [(it.json(), it.headers["x-version"]) for it in asyncio.run(get_twice())]
     assert answers == [(1, "1")] * 2 and origin.loads == 1
+
+
+def test_invalidating_refuses_a_function_whose_write_would_come_after_it(make_cache):
+    invalidating = make_cache().invalidating("k")
+    with pytest.raises(TypeError, match="generator"):
+        invalidating(lambda: (yield))
+    with pytest.raises(TypeError, match="async def"):
+        invalidating(lambda: asyncio.sleep(0))()
+
+
+def test_invalidating_outlasts_an_interruption_as_it_ends(make_cache):
+    cache, other = make_cache(), make_cache()
+    other.sync.set("k", 1, ttl=60)
+
+    def time_is_up(event):
+        if event.kind == "invalidate":
+            raise KeyboardInterrupt
+
+    cache.on_event(time_is_up)
+    with pytest.raises(KeyboardInterrupt), cache.invalidating("k"):
+        pass
+    until(lambda: other.sync.get("k") is None)

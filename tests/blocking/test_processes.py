@@ -267,3 +267,48 @@ def test_a_signal_handler_can_make_a_call_in_the_midst_of_another(run):
         assert cache.sync.get("k") == 1
     """
     run(program)
+
+
+def test_a_child_of_a_worker_thread_does_not_wait_for_its_parents_loop(run):
+    program = """
+        import anyio
+        cache = connect()
+
+        @cache.cached(60)
+        async def loader() -> int:
+            return os.getpid()
+
+        def endpoint():
+            if not (child := os.fork()):
+                signal.alarm(20)
+                os._exit(loader.sync() != os.getpid())
+            assert os.waitpid(child, 0)[1] == 0
+
+        anyio.run(anyio.to_thread.run_sync, endpoint)
+    """
+    run(program)
+
+
+def test_a_worker_thread_does_not_wait_for_a_loop_that_was_closed(run):
+    program = """
+        import anyio
+        from asynccache import CacheError
+        cache, loop, ended = connect(), asyncio.new_event_loop(), threading.Event()
+        loop.set_exception_handler(lambda *_: None)
+
+        async def loader():
+            loop.stop()
+            await asyncio.Event().wait()
+
+        def endpoint():
+            try:
+                cache.sync.get_or_load("k", loader, ttl=60)
+            except CacheError:
+                ended.set()
+
+        request = loop.create_task(anyio.to_thread.run_sync(endpoint))
+        loop.run_forever()
+        loop.close()
+        os._exit(not ended.wait(20))
+    """
+    run(program)
