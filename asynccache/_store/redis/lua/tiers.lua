@@ -10,33 +10,35 @@ local registry, term, own, known = KEYS[1], tonumber(ARGV[2]), ARGV[3], ARGV[4]
 local epoch, time = string.sub(redis.sha1hex(ARGV[1]), 1, 8), redis.call('TIME')
 local shown = time[1] * 1000000 + time[2]
 local now = math.floor(shown / 1000)
-local members = redis.pcall('ZRANGE', registry, 0, -1, 'WITHSCORES')
-local identity, count = members[1], -(tonumber(members[2]) or 0)
+local head = redis.pcall('ZRANGE', registry, 0, 0, 'WITHSCORES')
+local identity, count = head[1], -(tonumber(head[2]) or 0)
 
--- Starts the registry anew unless it is this server's. Returns the leases that still run.
+-- Starts the registry anew unless it is this server's.
 local function open()
   redis.call('PEXPIRE', registry, 3600000) -- After which Redis allows a write even at maxmemory.
   local lost = known ~= '' and known ~= identity
   if not identity or string.sub(identity, 1, 8) ~= epoch then
-    lost, members = lost or identity, {}
+    lost = lost or identity
     identity, count = epoch .. string.format('%.0f', shown), 0
     redis.call('DEL', registry)
     redis.call('ZADD', registry, 0, identity)
     redis.call('PEXPIRE', registry, 3600000)
   end
-  local ends = {}
-  for index = 3, #members, 2 do
-    ends[members[index]] = tonumber(members[index + 1])
+  if lost then
+    redis.call('ZADD', registry, math.floor(string.sub(identity, 9) / 1000) + term + 1, 'lost')
   end
-  if lost and not ends.lost then
-    ends.lost = math.floor(string.sub(identity, 9) / 1000) + term + 1
-    redis.call('ZADD', registry, ends.lost, 'lost')
-  end
-  for holder, at in pairs(ends) do
+end
+
+-- The leases that still run, among the members of these ranks. It removes the others.
+local function running(first, last)
+  local members, ends = redis.call('ZRANGE', registry, first, last, 'WITHSCORES'), {}
+  for index = members[1] == identity and 3 or 1, #members, 2 do
+    local holder, at = members[index], tonumber(members[index + 1])
     if at <= now then
-      ends[holder] = nil
       redis.call('ZREM', registry, holder)
-    elseif at > now + term + 1 then -- The clock has gone back.
+    elseif at <= now + term + 1 then
+      ends[holder] = at
+    else -- The clock has gone back.
       ends[holder] = now + term
       redis.call('ZADD', registry, now + term, holder)
     end
