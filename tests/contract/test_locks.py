@@ -355,7 +355,8 @@ async def test_the_waiters_of_a_dead_process_cost_one_offer(cache):
 
 async def test_a_dead_holder_is_succeeded_when_its_lease_runs_out(cache):
     await listening(cache)
-    assert (await locks_of(cache).acquire(b"k:{a}", b"dead", 0.5, queue=False)).fence
+    # Long enough for both to be seen in the queue, which on a cluster takes a scan of each shard.
+    assert (await locks_of(cache).acquire(b"k:{a}", b"dead", 3, queue=False)).fence
     first, second = Holder(cache.lock("a")), Holder(cache.lock("a"))
     await queued(cache, 2)
     first.cancel()
