@@ -199,7 +199,9 @@ class LocalCache:
                     if name == EVERYTHING:
                         self._map.clear()
                         self._claimed_at = -math.inf  # The journal may be gone too.
-            while len(dropped) > _MAX_DROPS:
+            # Copies that are older than `max_staleness` have expired, so such drops do not matter.
+            oldest = version.time - self._max_age if self._max_age else -math.inf
+            while len(dropped) > _MAX_DROPS or next(iter(dropped.values())).time < oldest:
                 name, (_, self._forgotten) = dropped.popitem(last=False)
                 if self._watches_keys or not is_entry(name):  # It may apply to any copy.
                     self._forgotten_tag = self._forgotten

@@ -19,7 +19,7 @@ Address: TypeAlias = tuple[bytes, Tags, "AddressOf | None"]
 AddressOf: TypeAlias = Callable[[Arguments, Keywords], Address]
 
 _REMEMBERED = 4096
-_MOST_SERVED = 16_384
+_FEW = 256
 _LONGEST_TEXT = 200
 
 SIMPLE = frozenset({int, str, type(None), UUID, date})
@@ -34,6 +34,7 @@ class Addresses:
         self.known: dict[Hashable, Address] = {}
         self.served: dict[Hashable, Callable[[], Any]] = {}
         """For calls with simple arguments, a weak reference to the local copy that answered."""
+        self._sweep_at = _FEW
         self.handle_of: Callable[..., Hashable] = _no_handle
         self.arity = -1
         """1 if a call with one positional argument of a `SIMPLE` type has that as its handle."""
@@ -59,9 +60,12 @@ class Addresses:
         self._form, self._in_order = b"", None
 
     def note_served(self, handle: Hashable, copy: Callable[[], Any]) -> None:
-        if len(self.served) >= _MOST_SERVED:
-            self.served.clear()
-        self.served[handle] = copy
+        served = self.served
+        if len(served) >= self._sweep_at:  # So it stays within twice the copies that are left.
+            for gone in [it for it, reference in served.copy().items() if reference() is None]:
+                served.pop(gone, None)
+            self._sweep_at = 2 * len(served) + _FEW
+        served[handle] = copy
 
     def work_out(self, args: Arguments, kwargs: Keywords, handle: Hashable = ...) -> Address:
         if handle is ...:
