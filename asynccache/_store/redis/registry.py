@@ -39,8 +39,7 @@ class KnownTiers:
 
 
 def registry_script(name: str) -> Script:
-    source = script(__name__, "tiers", name).source
-    return Script(source, lambda server, _: (server.epoch,), stores=False, timed=True)
+    return script(__name__, "tiers", name, preamble=lambda server, _: (server.epoch,), timed=True)
 
 
 class Registry:

@@ -31,11 +31,12 @@ def script(
     *names: str,
     preamble: Preamble | None = None,
     stores: bool = False,
+    timed: bool = False,
 ) -> Script:
     """The files with these names in the `lua` folder beside `module`, joined."""
     folder = files(module.rpartition(".")[0]) / "lua"
     source = b"".join((folder / f"{name}.lua").read_bytes() for name in names)
-    return Script(source, preamble, stores)
+    return Script(source, preamble, stores, timed)
 
 
 def journaled(module: str, *names: str, late: bool = False, stores: bool = False) -> Script:
@@ -44,7 +45,7 @@ def journaled(module: str, *names: str, late: bool = False, stores: bool = False
     def preamble(server: Server, call: Call) -> Words:
         return (server.epoch, *deadline(server, call)) if late else (server.epoch,)
 
-    return Script(script(module, "journal", *names).source, preamble, stores, timed=True)
+    return script(module, "journal", *names, preamble=preamble, stores=stores, timed=True)
 
 
 def deadline(server: Server, call: Call) -> Words:
