@@ -1,21 +1,17 @@
 """`track` and the guards, with loaders that block."""
 
 import pytest
-from sqlalchemy import create_engine, select, update
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from asynccache.sqlalchemy import track
 from tests.helpers import total
-from tests.integrations.orm import Base, Product, fill, with_real_transactions
+from tests.integrations.orm import Base, Product, filled_engine
 
 
 @pytest.fixture
 def engine(tmp_path):
-    engine = with_real_transactions(create_engine(f"sqlite:///{tmp_path}/db"))
-    with engine.begin() as connection:
-        fill(connection)
-    yield engine
-    engine.dispose()
+    yield from filled_engine(tmp_path)
 
 
 @pytest.fixture

@@ -1,9 +1,8 @@
 import pytest
-from sqlalchemy import create_engine
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
-from tests.integrations.orm import Driver, fill, with_real_transactions
+from tests.integrations.orm import Driver, filled_engine, with_real_transactions
 from tests.integrations.web import Site
 
 
@@ -21,11 +20,7 @@ def site():
 
 @pytest.fixture
 def sync_engine(tmp_path):
-    engine = with_real_transactions(create_engine(f"sqlite:///{tmp_path}/db"))
-    with engine.begin() as connection:
-        fill(connection)
-    yield engine
-    engine.dispose()
+    yield from filled_engine(tmp_path)
 
 
 @pytest.fixture

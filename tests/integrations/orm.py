@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 
-from sqlalchemy import Column, ForeignKey, Numeric, Table, event, text
+from sqlalchemy import Column, ForeignKey, Numeric, Table, create_engine, event, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, relationship
 
 
@@ -127,3 +127,12 @@ class Probe:
             if callable(query):
                 return query(session)
             return str(session.execute(text(query) if isinstance(query, str) else query).all())
+
+
+def filled_engine(tmp_path):
+    """The body of a fixture."""
+    engine = with_real_transactions(create_engine(f"sqlite:///{tmp_path}/db"))
+    with engine.begin() as connection:
+        fill(connection)
+    yield engine
+    engine.dispose()
